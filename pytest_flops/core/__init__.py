@@ -1,0 +1,1 @@
+"""Shapes, costs and the module tree. Nothing here knows a framework or pytest."""

@@ -1,0 +1,45 @@
+"""The package's exceptions and warnings."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class FlopsError(Exception):
+    """Base of every error that pytest-flops raises."""
+
+    __module__ = "pytest_flops"
+
+
+class ArgumentError(FlopsError, ValueError, TypeError):
+    """An argument, option or amount that cannot be used."""
+
+
+class UnknownModuleError(FlopsError, KeyError):
+    """A path that names no module of the report."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the repr of the message
+
+
+class UncountedWarning(UserWarning):
+    """The count leaves out operations whose cost is unknown."""
+
+    __module__ = "pytest_flops"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the closest choice, or nothing."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def reject_unknown(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    choices = list(known)
+    for name in given:
+        if name not in choices:
+            raise ArgumentError(
+                f"{name!r} is not {what}.{did_you_mean(str(name), choices)} "
+                f"The choices are: {', '.join(choices)}."
+            )
