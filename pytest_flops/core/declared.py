@@ -8,14 +8,14 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pytest_flops.core import nest
 from pytest_flops.core.cost import Cost, as_cost
 from pytest_flops.core.errors import ArgumentError, FlopsError
 from pytest_flops.core.formulas import Work
 from pytest_flops.core.spec import Spec
-from pytest_flops.core.tree import Uncounted
+from pytest_flops.core.tree import Tree, Uncounted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,9 +36,10 @@ class Rule:
         name = getattr(self.function, "__qualname__", repr(self.function))
         return f"The cost rule {name}{where} for {self.op}"
 
-    def cost(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Cost:
+    def cost(self, args: Any, kwargs: Mapping[str, Any], tree: Tree, module: str) -> Cost:
         """Ask the rule. It may count the target itself, which then does not come back here."""
-        token = _evaluating.set((*_evaluating.get(), (self.target, args[0] if args else None)))
+        question = _Question(self.target, args[0] if args else None, tree, module)
+        token = _evaluating.set((*_evaluating.get(), question))
         try:
             result = self.function(*args, **kwargs)
         except Exception as error:
@@ -65,6 +66,23 @@ class Rule:
         return Uncounted(self.op, module, reason)
 
 
+class _Question(NamedTuple):
+    """A rule that is being asked, and where."""
+
+    target: Any
+    first_argument: Any
+    tree: Tree
+    module: str
+
+
+def hand_to_asker(uncounted: list[Uncounted]) -> bool:
+    """What a rule's own count leaves out, the count that asked the rule leaves out too."""
+    questions = _evaluating.get()
+    for item in uncounted if questions else ():
+        questions[-1].tree.cannot_count(item._replace(module=questions[-1].module))
+    return bool(questions)
+
+
 def work_of(cost: Cost) -> Work:
     return Work(cost.matmul, cost.other)
 
@@ -73,8 +91,7 @@ _registered: dict[Any, Rule] = {}
 _in_force: contextvars.ContextVar[Mapping[Any, Rule] | None] = contextvars.ContextVar(
     "flops_rules", default=None
 )
-# The target and first argument of each rule that is being asked.
-_evaluating: contextvars.ContextVar[tuple[tuple[Any, Any], ...]] = contextvars.ContextVar(
+_evaluating: contextvars.ContextVar[tuple[_Question, ...]] = contextvars.ContextVar(
     "flops_evaluating", default=()
 )
 
@@ -131,8 +148,8 @@ class Rules:
         for target, function in costs.items():
             self._given[_key(target)] = Rule(_key(target), function)
         asking = _evaluating.get()
-        self._root_is_asking = any(first is model for _, first in asking)
-        busy = {target for target, _ in asking if not isinstance(target, type)}
+        self._root_is_asking = any(question.first_argument is model for question in asking)
+        busy = {question.target for question in asking if not isinstance(question.target, type)}
         self._rules = {
             target: rule
             for target, rule in {**_registered, **self._given}.items()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class FlopsError(Exception):
@@ -43,3 +44,15 @@ def reject_unknown(given: Iterable[str], known: Iterable[str], what: str) -> Non
                 f"{name!r} is not {what}.{did_you_mean(str(name), choices)} "
                 f"The choices are: {', '.join(choices)}."
             )
+
+
+@contextlib.contextmanager
+def note_backward_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            "This was raised while counting the backward pass. To count the forward pass alone, "
+            "use .using(backward=False)."
+        )
+        raise

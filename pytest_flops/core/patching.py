@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pytest_flops.core.errors import ArgumentError
@@ -41,7 +41,7 @@ class Patches(contextlib.ExitStack):
         owner, name = _resolve(path)
         function = getattr(owner, name)
         if isinstance(function, types.FunctionType):
-            self.enter_context(_redirected(function, around))
+            self.redirect(function, around)
             return
         replacement = wrapped(function, around)
         self.set(owner, name, replacement)
@@ -49,6 +49,25 @@ class Patches(contextlib.ExitStack):
             for alias, value in list(getattr(module, "__dict__", {}).items()):
                 if value is function:
                     self.set(module, alias, replacement)
+
+    def redirect(self, function: Any, around: Callable[..., Any]) -> None:
+        """Swap a Python function's code, which reaches every reference to it, however held."""
+        code = function.__code__
+        original = types.FunctionType(
+            code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+
+        def forward(*args: Any, _flops_around: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return _flops_around(*args, **kwargs)
+
+        self.set(function, "__signature__", inspect.signature(function))
+        self.callback(setattr, function, "__code__", code)
+        self.callback(setattr, function, "__kwdefaults__", function.__kwdefaults__)
+        # A function takes only code with as many free variables as it has cells.
+        function.__code__ = forward.__code__.replace(co_freevars=code.co_freevars)
+        function.__kwdefaults__ = {"_flops_around": functools.partial(around, original)}
 
 
 def _accessors(owner: Any) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -85,26 +104,3 @@ def _resolve(path: str) -> tuple[Any, str]:
     raise ArgumentError(
         f"A cost is declared for {path!r}, but {problem}. Give the dotted path of a function."
     )
-
-
-@contextlib.contextmanager
-def _redirected(function: types.FunctionType, around: Callable[..., Any]) -> Iterator[None]:
-    """Swap the function's code, which reaches references held in closures and attributes too."""
-    code, keyword_defaults = function.__code__, function.__kwdefaults__
-    signature = inspect.signature(function)
-    original = types.FunctionType(
-        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    original.__kwdefaults__ = keyword_defaults
-
-    def forward(*args: Any, _flops_around: Any, **kwargs: Any) -> Any:
-        return _flops_around(*args, **kwargs)
-
-    with Patches() as patches:
-        patches.set(function, "__signature__", signature)
-        patches.callback(setattr, function, "__code__", code)
-        patches.callback(setattr, function, "__kwdefaults__", keyword_defaults)
-        # A function only takes code with as many free variables as it has cells.
-        function.__code__ = forward.__code__.replace(co_freevars=code.co_freevars)
-        function.__kwdefaults__ = {"_flops_around": functools.partial(around, original)}
-        yield

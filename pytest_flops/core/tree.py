@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -68,6 +69,12 @@ class Node:
         amounts[0] += work.matmul
         amounts[1] += work.other
 
+    def ops(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for (op, _), amounts in self.charges.items():
+            totals[op] += sum(amounts)
+        return dict(totals.most_common())
+
     def walk(self) -> Iterator[Node]:
         yield self
         for child in self.children:
@@ -101,6 +108,7 @@ class Tree:
     executed: bool = False
     reads_values: bool = False
     training: bool | None = None
+    steps: int = 0  # operations seen, a measure of how long counting takes
     arguments: tuple[Spec, ...] = ()  # every array that the user passed
     result: Any = None  # the outputs as specs, nested as the model returned them
     uncounted: list[Uncounted] = field(default_factory=list)

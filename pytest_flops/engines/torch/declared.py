@@ -1,0 +1,134 @@
+"""Declared costs in PyTorch: of modules, operators, autograd Functions and plain functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pytest_flops.core import nest
+from pytest_flops.core.declared import Rule, Rules, work_of
+from pytest_flops.core.errors import FlopsError
+from pytest_flops.core.patching import Patches
+from pytest_flops.core.spec import Spec, describe
+from pytest_flops.core.tree import Uncounted
+from pytest_flops.engines.torch import active, composites, private
+from pytest_flops.engines.torch.inputs import dtype_of
+from pytest_flops.engines.torch.rules.registry import Fused
+from pytest_flops.engines.torch.stand_in import stand_in
+from pytest_flops.engines.torch.weightless import Form
+
+if TYPE_CHECKING:
+    from pytest_flops.engines.torch.session import Session
+
+_wrapped_operators: set[Any] = set()
+
+
+class Declared:
+    def __init__(self, session: Session, rules: Rules) -> None:
+        self._session = session
+        self.rules = rules
+        self.operators = {name: rule for name, rule in rules.by_name().items() if "::" in name}
+        self._functions = {rule.target: rule for rule in rules.classes(torch.autograd.Function)}
+        self._running: list[Rule] = []
+        self._applying: list[type] = []
+
+    def install(self, patches: Patches) -> None:
+        patches.enter_context(self.rules.in_force())
+        patches.redirect(vars(torch.autograd.Function)["apply"].__func__, self._on_apply)
+        for rule in self.rules.functions():
+            patches.intercept(rule.target, functools.partial(self._on_function, rule))
+        for name in self.operators:
+            for op in _overloads(name):
+                if op not in _wrapped_operators and not composites.handles(op):
+                    _wrapped_operators.add(op)
+                    patches.callback(_wrapped_operators.remove, op)
+                    around = functools.partial(_on_operator, name)
+                    patches.enter_context(private.kernel_wrapped(op, around))
+
+    def is_running(self, rule: Rule) -> bool:
+        return rule in self._running
+
+    def _on_function(self, rule: Rule, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if active.local.session is not self._session:
+            return original(*args, **kwargs)
+        return self.call(rule, original, args, kwargs)
+
+    def _on_apply(self, original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if active.local.session is not self._session:
+            return original(cls, *args, **kwargs)
+        self._applying.append(cls)
+        try:
+            if rule := self._functions.get(cls):
+                return self.call(rule, functools.partial(original, cls), args, kwargs)
+            return original(cls, *args, **kwargs)
+        finally:
+            self._applying.pop()
+
+    def on_memory_escape(self, how: str) -> None:
+        """A Function that hands its tensors' memory to other code hides that code's work."""
+        frame = self._session.ledger.here()
+        cls = self._applying[-1] if self._applying else private.running_function()
+        if cls is not None and not frame.muted and not cls.__module__.startswith("torch."):
+            reason = f"it computes outside PyTorch, through {how}()"
+            self._session.ledger.tree.cannot_count(
+                Uncounted(cls.__name__, frame.node.path, reason, target=cls.__name__)
+            )
+
+    def call(
+        self, rule: Rule, run: Callable[..., Any], args: Any, kwargs: Any, module: Any = None
+    ) -> Any:
+        """Charge what the rule declares, in place of `run(*args, **kwargs)`."""
+        __tracebackhide__ = True
+        session = self._session
+        specs, keyword_specs = nest.mapped(describe, (tuple(args), kwargs), torch.Tensor)
+        path = session.ledger.here().node.path
+        with session.paused(), torch.inference_mode(False), torch.enable_grad():
+            specs = specs if module is None else (module, *specs)
+            cost = rule.cost(specs, keyword_specs, session.ledger.tree, path)
+        operands = list(nest.leaves((args, kwargs), torch.Tensor))
+        if module is not None:
+            operands.extend(module.parameters())
+        backward = cost.backward and work_of(cost.backward)
+        if cost.outputs is None or session.is_watching:
+            action = functools.partial(run, *args, **kwargs)
+        else:
+            device = operands[0].device if operands else session.device
+            forms = nest.mapped(functools.partial(_form, rule, device), cost.outputs, Spec)
+            action = functools.partial(stand_in, forms, operands)
+        self._running.append(rule)
+        try:
+            return session.ledger.run_fused(
+                rule.op,
+                Fused(work_of(cost), (), lambda: backward),
+                action,
+                rule.missing_backward(path),
+            )
+        finally:
+            self._running.pop()
+
+
+def _form(rule: Rule, device: torch.device, output: Spec) -> Form:
+    try:
+        return Form.dense(output.shape, dtype_of(output), device)
+    except FlopsError as error:
+        raise FlopsError(f"{rule} returned outputs that cannot be used. {error}") from None
+
+
+def _overloads(name: str) -> list[Any]:
+    """None for an operator that is not loaded: the model cannot be using it."""
+    namespace, _, rest = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), rest, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in overloads if private.is_dispatched(op)]
+
+
+def _on_operator(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    session = active.local.session
+    rule = session.declared.operators.get(name) if session else None
+    if session is None or rule is None or session.declared.is_running(rule):
+        return original(*args, **kwargs)
+    return session.declared.call(rule, original, args, kwargs)

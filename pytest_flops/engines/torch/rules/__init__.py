@@ -1,0 +1,13 @@
+"""Cost rules for PyTorch's operators, by family. Importing a family registers it."""
+
+from pytest_flops.engines.torch.rules import (  # noqa: F401
+    attention,
+    convolutions,
+    elementwise,
+    free,
+    layers,
+    linalg,
+    products,
+    recurrent,
+    resampling,
+)

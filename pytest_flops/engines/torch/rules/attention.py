@@ -1,0 +1,105 @@
+"""Fused attention kernels and the transformer fast paths."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from pytest_flops.core import formulas
+from pytest_flops.core.formulas import FUSED, Work
+from pytest_flops.engines.torch import active, live_pairs
+from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
+
+
+def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) -> Fused:
+    sizes = pairs, query.size(-1), value.size(-1)
+
+    def backward(query: bool, key: bool, value: bool, bias: bool) -> Work:
+        return formulas.attention_backward(*sizes, query=query, key=key, value=value, bias=bias)
+
+    return Fused(formulas.attention(*sizes), (query, key, value, bias), backward)
+
+
+def heads_of(query: Any, key: Any) -> int:
+    """Query heads over all batches. The other operand's may be fewer, or broadcast over them."""
+    query_batch, key_batch = query.shape[:-2], key.shape[:-2]
+    if query_batch == key_batch:
+        return int(math.prod(query_batch))
+    rank = max(len(query_batch), len(key_batch))
+    padded = [(1,) * (rank - len(batch)) + tuple(batch) for batch in (query_batch, key_batch)]
+    return int(math.prod(k if q == 1 else q for q, k in zip(*padded, strict=True)))
+
+
+@rule("""
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
+""")
+def scaled_dot_product(call: Call) -> Fused:
+    query, key, value = call[0], call[1], call[2]
+    mask = call["attn_bias"] if call["attn_mask"] is None else call["attn_mask"]
+    pairs = live_pairs.under_mask(
+        heads_of(query, key), query.shape[-2], key.shape[-2], mask, bool(call["is_causal"])
+    )
+    return attention(pairs, query, key, value, mask)
+
+
+@rule("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
+def _sequence_major(call: Call) -> Fused:
+    """Heads follow the sequence here. Packed sequences are counted at their longest."""
+    query, key, value = call[0], call[1], call[2]
+    offsets = call["cu_seqlens_q"] if call["cum_seq_q"] is None else call["cum_seq_q"]
+    if offsets is None:
+        batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
+    else:
+        batch = offsets.shape[0] - 1
+        queries, keys = call["max_q"] or call["max_seqlen_q"], call["max_k"] or call["max_seqlen_k"]
+    is_causal = bool(call["is_causal"] or call["custom_mask_type"])
+    pairs = live_pairs.under_mask(batch * query.shape[-2], queries, keys, None, is_causal)
+    return attention(pairs, query, key, value, call["bias"])
+
+
+def _padded_shape(tokens: torch.Tensor) -> tuple[int, int]:
+    """Batch and length, with the padding that the fast path strips put back."""
+    if not tokens.is_nested:
+        return tokens.shape[0], tokens.shape[1]
+    longest = max(sequence.shape[0] for sequence in tokens.unbind())
+    return tokens.size(0), max(longest, active.session().padded_length)
+
+
+def _self_attention(call: Call, query: Any, key: Any, heads: int, mask: Any) -> Work:
+    (batch, queries), (_, keys), width = _padded_shape(query), _padded_shape(key), call["embed_dim"]
+    projected = 2 * batch * (queries + keys) * width
+    projections = formulas.product(projected, width).plus(formulas.elementwise(projected))
+    if mask is not None and call["mask_type"] == 1:  # one row of padding for each sequence
+        mask = mask[:, None, None, :]
+    if mask is not None and mask.dtype == torch.bool:
+        mask = ~mask  # here True hides a key
+    pairs = live_pairs.under_mask(batch * heads, queries, keys, mask, is_causal=False)
+    return projections.plus(formulas.attention(pairs, width // heads, width // heads))
+
+
+@rule("_native_multi_head_attention")
+def _multi_head(call: Call) -> Work:
+    mask = None if call["need_weights"] else call["mask"]  # the slow path is not fused then
+    return _self_attention(call, call[0], call[1], call["num_head"], mask)
+
+
+@rule("_transformer_encoder_layer_fwd")
+def _encoder_layer(call: Call) -> dict[str, Work]:
+    """Split between the children that run it when the fast path is off."""
+    tokens = math.prod(_padded_shape(call[0]))
+    hidden, width = call["ffn_weight_1"].shape
+    activation = FUSED["gelu"].forward if call["use_gelu"] else 1
+    norm = formulas.elementwise(tokens * width, FUSED["layer_norm"].forward)
+    linear = formulas.product(tokens * hidden, width)
+    return {
+        "": formulas.elementwise(tokens * (2 * width + activation * hidden)),
+        "self_attn": _self_attention(call, call[0], call[0], call["num_heads"], call["mask"]),
+        "linear1": linear.plus(formulas.elementwise(tokens * hidden)),
+        "linear2": linear.plus(formulas.elementwise(tokens * width)),
+        "norm1": norm,
+        "norm2": norm,
+    }

@@ -1,0 +1,83 @@
+"""Convolutions and their gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from pytest_flops.core import formulas
+from pytest_flops.core.formulas import Work
+from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
+
+
+def _taps(source: Any, result: Any, weight: Any, transposed: bool) -> Work:
+    rank = weight.ndim - 2
+    positions = math.prod((source if transposed else result).shape[-rank:])
+    batch = math.prod(result.shape[: -rank - 1])
+    return formulas.convolution(batch, positions, weight.numel(), weight.is_complex())
+
+
+def _bias(bias: Any, result: Any) -> Work:
+    return formulas.elementwise(0 if bias is None else result.numel())
+
+
+@rule("convolution _convolution convolution_overrideable")
+def _convolution(call: Call) -> Work:
+    return _taps(call[0], call.out, call[1], call["transposed"]).plus(_bias(call["bias"], call.out))
+
+
+@rule("convolution_backward convolution_backward_overrideable")
+def _convolution_backward(call: Call) -> Work:
+    for_input, for_weight, for_bias = call["output_mask"]
+    taps = _taps(call["input"], call[0], call["weight"], call["transposed"])
+    return taps.times(for_input + for_weight).plus(formulas.elementwise(call[0].numel() * for_bias))
+
+
+def _backend_kernel(transposed: bool, call: Call) -> Fused:
+    taps = _taps(call[0], call.out, call[1], transposed)
+    return each_operand(taps, call[0], call[1], extra=_bias(call["bias"], call.out).other)
+
+
+rule("""
+    mkldnn_convolution cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu
+    miopen_convolution miopen_convolution_relu miopen_convolution_add_relu _mps_convolution
+    miopen_depthwise_convolution _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward
+    slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d _nnpack_spatial_convolution
+""")(functools.partial(_backend_kernel, False))
+rule("""
+    cudnn_convolution_transpose miopen_convolution_transpose _mps_convolution_transpose
+    slow_conv_transpose2d slow_conv_transpose3d
+""")(functools.partial(_backend_kernel, True))
+
+
+@rule("conv_tbc")
+def _time_batch_channel(call: Call) -> Fused:
+    steps, batch, _ = call.out.shape
+    taps = formulas.convolution(batch, steps, call[1].numel())
+    return each_operand(taps, call[0], call[1], extra=call.out.numel())
+
+
+def _quantized(transposed: bool, call: Call) -> Work:
+    packed = next(arg for arg in call.args if hasattr(arg, "unpack"))
+    weight, bias = packed.unpack()
+    if weight.ndim > call[0].ndim:  # a 1-d kernel is packed as a 2-d one
+        weight = weight.squeeze(2)
+    return _taps(call[0], call.out, weight, transposed).plus(_bias(bias, call.out))
+
+
+for _rank in (1, 2, 3):
+    for _suffix in ("", "_relu", "_dynamic", "_add", "_add_relu"):
+        rule(f"quantized::conv{_rank}d{_suffix}")(functools.partial(_quantized, False))
+        rule(f"quantized::conv_transpose{_rank}d{_suffix}")(functools.partial(_quantized, True))
+
+
+def _deformed(call: Call, result: Any) -> Work:
+    weight = call["weight"]
+    positions = result.numel() // weight.shape[0]
+    sampled = positions * call["input"].shape[1] * math.prod(weight.shape[2:])
+    return _taps(call["input"], result, weight, False).plus(formulas.interpolation(sampled, 4))
+
+
+rule("torchvision::deform_conv2d")(lambda call: _deformed(call, call.out))
+rule("torchvision::_deform_conv2d_backward")(lambda call: _deformed(call, call[0]).times(2))

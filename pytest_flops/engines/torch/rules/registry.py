@@ -1,0 +1,80 @@
+"""The table from operator names to rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_flops.core.formulas import Work
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an operator. Rules read shapes and dtypes off it, and never values."""
+
+    parameters: Sequence[tuple[str, Any]]  # the schema's names and defaults
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+    def __getitem__(self, which: int | str) -> Any:
+        """An argument by position or name; None if the operator has no such argument."""
+        for position, (name, default) in enumerate(self.parameters):
+            if which in (position, name):
+                is_positional = position < len(self.args)
+                return self.args[position] if is_positional else self.kwargs.get(name, default)
+        return None
+
+    @property
+    def out(self) -> Any:
+        return self.result[0] if isinstance(self.result, tuple | list) else self.result
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The cost of a call whose backward pass is charged as a whole, whatever kernels it takes.
+
+    `backward` is told which of `operands` need a gradient. None means that its cost is unknown.
+    """
+
+    forward: Work
+    operands: Sequence[Any]
+    backward: Callable[..., Work | None]
+
+
+def each_operand(forward: Work, *operands: Any, extra: int = 0) -> Fused:
+    """A product: the same again for each operand that needs a gradient."""
+    return Fused(forward.plus(Work(other=extra)), operands, lambda *needs: forward.times(sum(needs)))
+
+
+# A dict splits the work over the running module ("") and its children.
+Rule = Callable[[Call], Work | Fused | dict[str, Work]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the operators named, without `aten::` or an in-place underscore."""
+
+    def register(function: Rule) -> Rule:
+        for name in names.split():
+            if name in RULES:
+                raise ValueError(f"{name} already has a rule")
+            RULES[name] = function
+        return function
+
+    return register
+
+
+def is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_sparse(tensor: torch.Tensor) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)

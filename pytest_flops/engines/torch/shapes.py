@@ -1,0 +1,124 @@
+"""Output shapes without arithmetic: PyTorch's meta kernels, and ours where those fall short."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pytest_flops.core import nest
+from pytest_flops.engines.torch.operators import Operator
+from pytest_flops.engines.torch.rules.registry import Call, is_plain, is_sparse
+from pytest_flops.engines.torch.weightless import Form
+
+_SMALL_ENOUGH_TO_TRY = 1 << 22
+_DENSE_FROM_SPARSE = frozenset({"mm", "addmm", "bmm", "mv", "addmv", "_sparse_addmm"})
+
+
+class ShapeNeedsValues(Exception):
+    """The outputs cannot be told from the operands' shapes."""
+
+
+def infer(operator: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    """Meta twins of the tensor operands, in order, and the operator's result for them."""
+    tensors = list(nest.leaves((args, kwargs), torch.Tensor))
+    for tensor in tensors:
+        if not (is_plain(tensor) or (is_sparse(tensor) and operator.name in _DENSE_FROM_SPARSE)):
+            raise ShapeNeedsValues
+    try:
+        twins, result = _run_on("meta", operator, args, kwargs)
+    except Exception as error:
+        if operator.reads_values or isinstance(error, NotImplementedError) or _blames_meta(error):
+            raise ShapeNeedsValues from error
+        if not operator.is_builtin or sum(t.numel() for t in tensors) > _SMALL_ENOUGH_TO_TRY:
+            raise
+    else:
+        if any(t.layout != torch.strided for t in nest.leaves(result, torch.Tensor)):
+            raise ShapeNeedsValues
+        return twins, result
+    # The real kernel has the last word: it may accept this, and its error is the familiar one.
+    return _run_on("cpu", operator, args, kwargs)
+
+
+def _blames_meta(error: Exception) -> bool:
+    return any(word in str(error).lower() for word in ("meta", "fake impl", "data-dependent"))
+
+
+def _run_on(device: str, operator: Operator, args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    twins = []
+
+    def twin(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [twin(part) for part in item]
+        if not isinstance(item, torch.Tensor):
+            return torch.device(device) if isinstance(item, torch.device) else item
+        if is_sparse(item):
+            twins.append(torch.empty(item.shape, dtype=item.dtype, device=device))
+        else:
+            twins.append(Form.of(item).on(device))
+        if device != "meta":
+            twins[-1].untyped_storage().fill_(0)
+        return twins[-1]
+
+    args, kwargs = twin(args), {name: twin(item) for name, item in kwargs.items()}
+    if any(name == "device" for name, _ in operator.parameters[len(args) :]):
+        kwargs["device"] = torch.device(device)
+    for unusable in ("pin_memory", "generator"):
+        if kwargs.get(unusable):
+            kwargs[unusable] = None
+    ours = _OWN_KERNELS.get(operator.name) if device == "meta" else None
+    return twins, ours(operator.call(args, kwargs)) if ours else operator.func(*args, **kwargs)
+
+
+def _grouped_product(call: Call) -> Any:
+    # The meta kernel takes bfloat16 alone.
+    left, right = call[0], call[1]
+    shape = left.shape[-2], right.shape[-1]
+    if left.ndim == right.ndim:
+        shape = (left if left.ndim == 3 else call["offs"]).shape[:1] + shape
+    return torch.empty(shape, dtype=call["out_dtype"] or left.dtype, device="meta")
+
+
+def _sparse_addmm(call: Call) -> Any:
+    return torch.addmm(call[0], call[1], call[2])
+
+
+def _ctc_loss(call: Call) -> Any:
+    if isinstance(call["target_lengths"], torch.Tensor):
+        raise NotImplementedError
+    steps, batch, _ = call[0].shape
+    longest = max(call["target_lengths"], default=0)
+    return call[0].new_empty(batch), call[0].new_empty(batch, steps, 2 * longest + 1)
+
+
+_OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
+    "_grouped_mm": _grouped_product,
+    "_sparse_addmm": _sparse_addmm,
+    "_ctc_loss": _ctc_loss,
+    "_ctc_loss_backward": lambda call: torch.empty_like(call["log_probs"]),
+    "_embedding_bag_backward": lambda call: call[0].new_empty(call["num_weights"], call[0].shape[1]),
+    "geqrf": lambda call: (
+        torch.empty_like(call[0]),
+        call[0].new_empty(*call[0].shape[:-2], min(call[0].shape[-2:])),
+    ),
+}
+
+
+def largest_bytes(result: Any) -> int:
+    sizes = (t.numel() * t.element_size() for t in nest.leaves(result, torch.Tensor))
+    return max(sizes, default=0)
+
+
+def size_bound(items: Any) -> int:
+    """A cheap upper bound on the elements of an operator's result, from its arguments."""
+    bound = 1
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            bound *= max(item.numel(), 1)
+        elif isinstance(item, list | tuple):
+            bound *= size_bound(item)
+        elif isinstance(item, int | float) and 1 < abs(item) < math.inf:
+            bound *= math.ceil(abs(item))
+    return bound

@@ -1,0 +1,1 @@
+"""Counts and changes as text, Markdown, JSON and HTML. Nothing here knows a framework."""
