@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 
 from pytest_flops.core.formulas import Work
 from pytest_flops.core.spec import Spec
+
+# Libraries that decide how a model's work is spelt. A baseline records those that it came from.
+_LIBRARIES = ("torch", "jax", "flax", "equinox", "transformers", "diffusers", "peft", "timm", "torchvision")
 
 
 class Phase(IntEnum):
@@ -113,6 +117,7 @@ class Tree:
     result: Any = None  # the outputs as specs, nested as the model returned them
     uncounted: list[Uncounted] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    libraries: dict[str, str] = field(default_factory=dict)  # minor versions by name
 
     @property
     def root(self) -> Node:
@@ -128,6 +133,16 @@ class Tree:
         node.kind = node.kind or kind
         return node
 
+    def uses(self, cls: type) -> None:
+        """Record the libraries that a module's class comes from."""
+        for base in cls.__mro__:
+            self._record_version(str(base.__module__).partition(".")[0])
+
+    def _record_version(self, library: str) -> None:
+        if library in _LIBRARIES and library not in self.libraries:
+            version = str(getattr(sys.modules.get(library), "__version__", ""))
+            self.libraries[library] = ".".join(version.split(".")[:2])
+
     def cannot_count(self, item: Uncounted) -> None:
         if item not in self.uncounted:
             self.uncounted.append(item)
@@ -139,6 +154,7 @@ class Tree:
         )
 
     def close(self) -> Tree:
+        self._record_version(self.framework)
         self.root.sum_up()
         self.nodes = {node.path: node for node in self.root.walk()}
         return self

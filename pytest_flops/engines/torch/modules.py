@@ -63,8 +63,10 @@ class Modules:
         patches.wrap(torch.nn.Module, "__call__", functools.partial(self._on_call, "__call__"))
         for _, module, _ in self._weight_owners:
             if type(module) not in self._classes and module is not self._root:
+                self._session.ledger.tree.uses(type(module))
                 self._follow_methods(patches, type(module))
         if self._root is not None:
+            self._session.ledger.tree.uses(type(self._root))
             self._follow_methods(patches, type(self._root), only_forward=True)
 
     def _follow_methods(self, patches: Patches, cls: type, only_forward: bool = False) -> None:

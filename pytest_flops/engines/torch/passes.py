@@ -71,12 +71,12 @@ def _attempt(session: Session, model: Any, args: Any, kwargs: Any) -> None:
             "meta device). Use real ones, or leave execute at 'auto'."
         )
     tree = session.ledger.tree
-    tree.arguments = specs_in((args, kwargs))
+    tree.arguments = specs_in((args, sorted(kwargs.items())))
     try:
         with session.counting():
             if session.options.setup is not None:
                 args, kwargs = _set_up(session, model, args, kwargs)
-                tree.arguments += specs_in((args, kwargs))
+                tree.arguments += specs_in((args, sorted(kwargs.items())))
             output = _forward(session, model, args, kwargs)
             if session.options.backward and torch.is_grad_enabled():
                 _backward(session, output)

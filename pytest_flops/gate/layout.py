@@ -1,0 +1,29 @@
+"""Which baseline file belongs to which test file."""
+
+from __future__ import annotations
+
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+FOLDER = "__flops__"
+
+_Path = TypeVar("_Path", bound=PurePath)
+
+
+def baseline_of(test_file: _Path) -> _Path:
+    return test_file.parent / FOLDER / f"{test_file.stem}.json"
+
+
+def source_of(baseline: _Path) -> _Path:
+    return baseline.parent.parent / f"{baseline.stem}.py"
+
+
+def orphans(folder: Path) -> list[Path]:
+    """The baselines of a folder whose test file, of any type, is gone."""
+    try:
+        baselines = [path for path in (folder / FOLDER).iterdir() if path.suffix == ".json"]
+        stems = {path.stem for path in folder.iterdir() if not path.is_dir()}
+    except OSError:
+        return []
+    # The second test is for file systems that ignore case.
+    return sorted(p for p in baselines if p.stem not in stems and not source_of(p).exists())
