@@ -1,4 +1,7 @@
-"""Compute budgets for PyTorch and JAX models, enforced by pytest."""
+"""Compute budgets for PyTorch and JAX models, enforced by pytest.
+
+PYTEST_DONT_REWRITE: pytest would warn about a plugin that was imported before it started.
+"""
 
 from pytest_flops.core.cost import Cost
 from pytest_flops.core.declared import register_cost

@@ -28,7 +28,9 @@ class Watched:
     @property
     def report(self) -> Report:
         if self._report is None:
-            raise FlopsError("The report is ready once the `with` block has ended without an error.")
+            raise FlopsError(
+                "The report is ready once the `with` block has ended without an error."
+            )
         return self._report
 
 

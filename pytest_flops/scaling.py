@@ -137,7 +137,9 @@ class Scaling:
         """For a model that also wants its size divisible, by a patch or a block."""
         given = self._dims[dim]
         divisors = [step for step in range(given // 2, 0, -1) if given % step == 0]
-        step = next((s for s in divisors[:8] if self._accepted(dim, [given - s]) and given >= 4 * s), unit)
+        step = next(
+            (s for s in divisors[:8] if self._accepted(dim, [given - s]) and given >= 4 * s), unit
+        )
         return [given, 2 * given, given // 2 or 1, *range(given - step, 0, -step)[:5]]
 
     def _affordable_size(self, dim: str) -> float:

@@ -14,7 +14,17 @@ from pytest_flops.core.formulas import Work
 from pytest_flops.core.spec import Spec
 
 # Libraries that decide how a model's work is spelt. A baseline records those that it came from.
-_LIBRARIES = ("torch", "jax", "flax", "equinox", "transformers", "diffusers", "peft", "timm", "torchvision")
+_LIBRARIES = (
+    "torch",
+    "jax",
+    "flax",
+    "equinox",
+    "transformers",
+    "diffusers",
+    "peft",
+    "timm",
+    "torchvision",
+)
 
 
 class Phase(IntEnum):

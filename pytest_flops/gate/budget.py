@@ -39,7 +39,9 @@ class Budget:
         return not names.isdisjoint(self.allow_uncounted)
 
 
-def parse_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
+def parse_marker(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[str | None, dict[str, Any]]:
     """The measurement that a marker is for, if it names one, and the fields of Budget it sets."""
     if len(args) > 1 or (args and "forward" in kwargs):
         raise ArgumentError(
@@ -53,7 +55,9 @@ def parse_marker(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str 
         raise _unusable("name", name, "the name that .using(name=...) gives a measurement")
     # None lifts a limit that a wider marker set, and leaves a setting as it was.
     lifted = {key: getattr(Budget(), key) for key in _LIMITS if given.get(key, ...) is None}
-    parsed = {key: parse_field(key, value, key) for key, value in given.items() if value is not None}
+    parsed = {
+        key: parse_field(key, value, key) for key, value in given.items() if value is not None
+    }
     return name, lifted | parsed
 
 
@@ -99,7 +103,8 @@ def _modules(value: Any, label: str) -> dict[str, dict[str, Amount]]:
             raise _unusable(where, given, "an amount, or ceilings such as {'backward': '1G'}")
         reject_unknown(ceilings, CEILINGS, f"a ceiling of {where}")
         parsed[pattern] = {
-            which: parse_amount(amount, where, which == "params") for which, amount in ceilings.items()
+            which: parse_amount(amount, where, which == "params")
+            for which, amount in ceilings.items()
         }
     return parsed
 

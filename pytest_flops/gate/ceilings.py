@@ -77,7 +77,9 @@ def _over_modules(tree: Tree, budget: Budget, pattern: str) -> Iterator[Finding]
     matches = module_pattern(pattern).fullmatch
     nodes = [node for path, node in tree.nodes.items() if matches(path)]
     if not nodes:
-        advice = "* stands for one segment of a path and ** for any; report.table() lists the paths."
+        advice = (
+            "* stands for one segment of a path and ** for any; report.table() lists the paths."
+        )
         guess = did_you_mean(pattern, tree.nodes)
         yield Finding(f"the pattern {pattern!r} in modules= matches no module.{guess}", [advice])
         return

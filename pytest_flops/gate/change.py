@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pytest_flops.core.options import Options
 from pytest_flops.core.text import change, rounded, told_apart
 from pytest_flops.gate.comparison import differences_in_setting, upgrades
 from pytest_flops.gate.entry import PASSES, Entry, at_one_depth
+from pytest_flops.gate.findings import Finding
 from pytest_flops.gate.movers import Mover, movers
+
+STATUSES = ("changed", "new", "removed", "same", "unrecorded")
 
 
 def title(test: str, name: str) -> str:
@@ -21,6 +25,7 @@ class Change:
     name: str
     before: Entry | None
     after: Entry | None
+    has_baseline: bool = True  # False if its marker checks ceilings alone
 
     @property
     def title(self) -> str:
@@ -28,6 +33,8 @@ class Change:
 
     @property
     def status(self) -> str:
+        if not self.has_baseline:
+            return "unrecorded"
         if self.before is None or self.after is None:
             return "new" if self.before is None else "removed"
         before, after = at_one_depth(self.before, self.after)
@@ -52,7 +59,7 @@ class Change:
         """Changes first, the largest leading; then what is new, removed and the same."""
         pairs = [self.figures(which) for which in PASSES]
         shares = [abs((now or 0) - was) / was for was, now in pairs if was and self.after]
-        return ("changed", "new", "removed", "same").index(self.status), -max(shares, default=0)
+        return STATUSES.index(self.status), -max(shares, default=0)
 
     def movers(self, which: str) -> list[Mover]:
         if self.before is None or self.after is None or None in self.figures(which):
@@ -67,3 +74,12 @@ class Change:
             versions.append(f"counting rules {self.before.rules} -> {self.after.rules}")
         recorded = [f"other versions: {', '.join(versions)}"] if versions else []
         return [*differences_in_setting(self.before, self.after), *recorded]
+
+
+class Result(NamedTuple):
+    """A measurement of a test run."""
+
+    change: Change
+    document: dict[str, Any]  # as `Report.to_dict` gives it
+    findings: list[Finding]
+    has_failed: bool

@@ -95,7 +95,9 @@ def _read(data: Any) -> Entries:
             "Upgrade pytest-flops.",
         )
     known = (lambda value: type(value) is int and value == FORMAT, "a known format number")
-    tests = schema.checked(data, {"format": known, "tests": schema.OBJECT}, "the top level")["tests"]
+    tests = schema.checked(data, {"format": known, "tests": schema.OBJECT}, "the top level")[
+        "tests"
+    ]
     return {
         Key(test, name): schema.read_entry(entry, f"tests > {test!r:.200} > {name!r:.200}")
         for test, measurements in tests.items()

@@ -158,7 +158,9 @@ class _Comparison:
         outermost = [path for path in vanished if vanished.isdisjoint(_ancestors(path))]
         if outermost:
             names = _first_few([module_label(label) for label, _ in folded(outermost)])
-            yield Finding(f"the backward pass of {names} vanished: frozen or detached?", is_note=True)
+            yield Finding(
+                f"the backward pass of {names} vanished: frozen or detached?", is_note=True
+            )
 
 
 def _groups(entry: Entry) -> dict[Group, list[str]]:

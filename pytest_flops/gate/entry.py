@@ -59,7 +59,9 @@ class Entry:
             libraries=dict(tree.libraries),
             reads_values=tree.reads_values,
             depth=None,
-            modules={path: item for path, item in lines.items() if not path or item.figure("total")},
+            modules={
+                path: item for path, item in lines.items() if not path or item.figure("total")
+            },
         )
 
     @property

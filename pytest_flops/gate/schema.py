@@ -39,7 +39,7 @@ def read_entry(data: Any, place: str = "the entry") -> Entry:
         for path, line in fields["modules"].items()
     }
     if "" not in modules:
-        raise Misshapen(f"{place} > modules lacks the whole model's line, whose key is \"\"")
+        raise Misshapen(f'{place} > modules lacks the whole model\'s line, whose key is ""')
     if len({figure is None for line in modules.values() for figure in line[2::2]}) > 1:
         raise Misshapen(f"{place} > modules has some backward figures and lacks others")
     return Entry(**fields | {"inputs": tuple(map(tuple, fields["inputs"])), "modules": modules})

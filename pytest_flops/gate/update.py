@@ -32,7 +32,9 @@ def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
         known = baseline.keys()
         update = Update(
             added=len(recorded.keys() - known),
-            changed=sum(baseline.entries.get(key) != recorded[key] for key in known & recorded.keys()),
+            changed=sum(
+                baseline.entries.get(key) != recorded[key] for key in known & recorded.keys()
+            ),
             pruned=known.intersection(dead),
             repaired=baseline.has_markers,
         )

@@ -24,7 +24,9 @@ class Journal:
         made = {private.storage_id(tensor) for tensor in nest.leaves(result, torch.Tensor)}
         if made := made - self._safe:
             # A few operators return an operand's storage without saying so in their schema.
-            self._safe |= made.difference(map(private.storage_id, nest.leaves(operands, torch.Tensor)))
+            self._safe |= made.difference(
+                map(private.storage_id, nest.leaves(operands, torch.Tensor))
+            )
 
     def before_write(self, tensor: torch.Tensor) -> None:
         if (storage_id := private.storage_id(tensor)) not in self._safe:

@@ -122,7 +122,9 @@ class Ledger:
         """A module without a node belongs to its caller."""
         outer = self.here()
         phase = _redone(outer.phase)
-        frame = Frame(node or outer.node, phase, phase, outer.task, outer.muted, outer.region, module)
+        frame = Frame(
+            node or outer.node, phase, phase, outer.task, outer.muted, outer.region, module
+        )
         self.push(frame)
 
     @property

@@ -92,7 +92,9 @@ class CountingMode(private.DispatchMode):
             with torch.inference_mode(False):  # a view shares its base's version counter
                 result = _build(plan.result, tensors)
         else:
-            result = plan.result.tensor() if type(plan.result) is Form else _build(plan.result, tensors)
+            result = (
+                plan.result.tensor() if type(plan.result) is Form else _build(plan.result, tensors)
+            )
         if plan.work is None:
             self._charge(operator, frame, args, kwargs, result)
         elif plan.work is not FREE:
@@ -130,11 +132,15 @@ class CountingMode(private.DispatchMode):
         self._charge(operator, frame, args, kwargs, result)
         return result
 
-    def _charge(self, operator: Operator, frame: Frame, args: Any, kwargs: Any, result: Any) -> None:
+    def _charge(
+        self, operator: Operator, frame: Frame, args: Any, kwargs: Any, result: Any
+    ) -> None:
         if frame.muted:
             return
         if operator.rule is None:
-            if not operator.is_builtin or any(map(is_inexact, nest.leaves((args, result), torch.Tensor))):
+            if not operator.is_builtin or any(
+                map(is_inexact, nest.leaves((args, result), torch.Tensor))
+            ):
                 self._ledger.tree.cannot_count(_without_rule(operator, frame))
             return
         cost = operator.rule(operator.call(args, kwargs, result))

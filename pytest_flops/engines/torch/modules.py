@@ -71,7 +71,11 @@ class Modules:
 
     def _follow_methods(self, patches: Patches, cls: type, only_forward: bool = False) -> None:
         for base in cls.__mro__:
-            if base in self._classes or base is torch.nn.Module or not issubclass(base, torch.nn.Module):
+            if (
+                base in self._classes
+                or base is torch.nn.Module
+                or not issubclass(base, torch.nn.Module)
+            ):
                 continue
             self._classes.add(base)
             others = not only_forward and not base.__module__.startswith(_FORWARD_ONLY)

@@ -179,7 +179,9 @@ def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
 def scripted_state(module: torch.nn.Module) -> list[tuple[Any, str, torch.Tensor]]:
     """Where a scripted module keeps tensors outside of Python: (table, name, tensor)."""
     tables = module._parameters, module._buffers
-    return [(table, name, item) for table in tables for name, item in table.items() if item is not None]
+    return [
+        (table, name, item) for table in tables for name, item in table.items() if item is not None
+    ]
 
 
 # Higher-order operators

@@ -33,7 +33,11 @@ _sessions: list[Session] = []
 
 class Session:
     def __init__(
-        self, root: torch.nn.Module | None, options: Options, limit: float, is_watching: bool = False
+        self,
+        root: torch.nn.Module | None,
+        options: Options,
+        limit: float,
+        is_watching: bool = False,
     ) -> None:
         self.options = options
         self.is_watching = is_watching
@@ -44,7 +48,9 @@ class Session:
         weight = next(root.parameters(), None) if root is not None else None
         self.device = CPU if weight is None else real_device(weight.device)
 
-        tree = Tree("torch", executed=self.executes, training=root.training if root is not None else None)
+        tree = Tree(
+            "torch", executed=self.executes, training=root.training if root is not None else None
+        )
         self.journal = None if is_watching else Journal()
         self.ledger = Ledger(tree, self.journal, Phase.BACKWARD if is_watching else Phase.FORWARD)
         self.values = values.Values(self.ledger)

@@ -98,7 +98,9 @@ _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_sparse_addmm": _sparse_addmm,
     "_ctc_loss": _ctc_loss,
     "_ctc_loss_backward": lambda call: torch.empty_like(call["log_probs"]),
-    "_embedding_bag_backward": lambda call: call[0].new_empty(call["num_weights"], call[0].shape[1]),
+    "_embedding_bag_backward": lambda call: call[0].new_empty(
+        call["num_weights"], call[0].shape[1]
+    ),
     "geqrf": lambda call: (
         torch.empty_like(call[0]),
         call[0].new_empty(*call[0].shape[:-2], min(call[0].shape[-2:])),

@@ -54,7 +54,9 @@ def layers(cell: str, call: Call) -> Fused:
 
     forward = cells(FUSED[cell].forward * call["num_layers"] * directions)
     for weight in weights:
-        forward = forward.plus(through(weight) if weight.ndim == 2 else Work(other=tokens * weight.numel()))
+        forward = forward.plus(
+            through(weight) if weight.ndim == 2 else Work(other=tokens * weight.numel())
+        )
     return Fused(forward, [source, *states, *weights], backward)
 
 

@@ -47,7 +47,9 @@ class Fused:
 
 def each_operand(forward: Work, *operands: Any, extra: int = 0) -> Fused:
     """A product: the same again for each operand that needs a gradient."""
-    return Fused(forward.plus(Work(other=extra)), operands, lambda *needs: forward.times(sum(needs)))
+    return Fused(
+        forward.plus(Work(other=extra)), operands, lambda *needs: forward.times(sum(needs))
+    )
 
 
 # A dict splits the work over the running module ("") and its children.

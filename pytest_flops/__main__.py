@@ -1,0 +1,36 @@
+"""`python -m pytest_flops diff`, which needs no framework."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from pytest_flops.core.errors import FlopsError
+from pytest_flops.core.text import printable
+from pytest_flops.gate.history import changes_since
+from pytest_flops.render.changes import plain
+from pytest_flops.render.markdown import markdown
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m pytest_flops")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "Print what changed in this repository's baselines since a commit."
+    diff = commands.add_parser("diff", help=summary, description=summary)
+    diff.add_argument("ref", nargs="?", default="HEAD", metavar="GIT_REF", help="default: HEAD")
+    diff.add_argument("--markdown", action="store_true", help="format it for a pull request")
+    arguments = parser.parse_args()
+    try:
+        changes = changes_since(arguments.ref, Path.cwd())
+    except FlopsError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    text = markdown(changes) if arguments.markdown else plain(changes)
+    encoding = "utf-8" if arguments.markdown else sys.stdout.encoding
+    sys.stdout.buffer.write(text.encode(encoding, "backslashreplace"))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,130 @@
+"""Command-line flags and ini keys."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_flops.core.errors import ArgumentError, did_you_mean
+from pytest_flops.gate.layout import FOLDER
+
+_SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
+# Each key's help, and the types that it may have: pytest's native TOML table does not convert.
+_INI_KEYS: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "tolerance": (
+        "Growth allowed over a baseline, as 0.02 or 2% (default: 1%)",
+        ("string", "float"),
+    ),
+    "metric": ("What budgets look at: all (default) or matmul", ("string",)),
+    "depth": ("Record modules down to this depth (default: all)", ("string", "int")),
+    "allow_uncounted": ("Operations that may stay uncounted", ("args", "string")),
+    "strict": ("Fail on notes too", ("bool", "string")),
+}
+
+
+class Output(NamedTuple):
+    kind: str
+    path: Path | None  # None for the terminal
+
+
+class Settings(NamedTuple):
+    update: bool
+    prune: bool
+    prune_params: bool
+    strict: bool
+    outputs: list[Output]
+    defaults: dict[str, Any]  # fields of Budget
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("flops", "compute budgets")
+    for flag, text in {
+        "--flops-update-baseline": "Record the counts of passing tests as their baselines",
+        "--flops-prune": "Delete baseline entries whose test or measurement is gone",
+        "--flops-prune-params": "With --flops-prune, also delete parameter ids that are gone",
+        "--flops-strict": "Fail on notes too, such as a drop in cost or a stale entry",
+    }.items():
+        group.addoption(flag, action="store_true", help=text)
+    group.addoption(
+        "--flops-report",
+        action="append",
+        metavar="KIND[:PATH]",
+        help="Report every measurement as term, json, markdown or html. Repeatable.",
+    )
+    for key, (text, types) in _INI_KEYS.items():
+        parser.addini(f"flops_{key}", text, types[0], default=None)
+
+
+class _ParserKeeper:
+    """Registering this replays `pytest_addoption`, the public way to the parser."""
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        self.parser = parser
+
+
+def read(config: pytest.Config) -> Settings:
+    option = config.option
+    if option.flops_prune_params and not option.flops_prune:
+        raise pytest.UsageError("--flops-prune-params widens --flops-prune. Give both.")
+    given = {key: value for key in _INI_KEYS if (value := _ini(config, key)) not in (None, "")}
+    strict = given.pop("strict", False)
+    if strict not in (True, False, "true", "false"):
+        raise pytest.UsageError(f"flops_strict={strict!r} cannot be used: give true or false.")
+    outputs = [_output(text, config.invocation_params.dir) for text in option.flops_report or ()]
+    return Settings(
+        update=option.flops_update_baseline,
+        prune=option.flops_prune,
+        prune_params=option.flops_prune_params,
+        strict=option.flops_strict or strict in (True, "true"),
+        outputs=list(dict.fromkeys(outputs)),
+        defaults=_budget_fields(given) if given else {},
+    )
+
+
+def _ini(config: pytest.Config, key: str) -> Any:
+    text, types = _INI_KEYS[key]
+    for other_type in (*types[1:], None):
+        try:
+            return config.getini(f"flops_{key}")
+        except (TypeError, ValueError, AttributeError) as error:
+            if other_type is None:
+                raise pytest.UsageError(f"flops_{key} cannot be used: {error}. {text}.") from None
+        keeper = _ParserKeeper()
+        config.pluginmanager.register(keeper)
+        config.pluginmanager.unregister(keeper)
+        keeper.parser.addini(f"flops_{key}", text, other_type, default=None)
+
+
+def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
+    from pytest_flops.gate.budget import parse_field
+
+    if str(given.get("depth")).isdecimal():
+        given["depth"] = int(given["depth"])
+    if isinstance(names := given.get("allow_uncounted"), list):
+        given["allow_uncounted"] = " ".join(map(str, names))  # so that commas separate too
+    try:
+        return {key: parse_field(key, value, f"flops_{key}") for key, value in given.items()}
+    except ArgumentError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _output(text: str, folder: Path) -> Output:
+    kind, _, given = text.partition(":")
+    if kind not in _SUFFIXES:
+        raise pytest.UsageError(
+            f"--flops-report={text}: {kind!r} is no kind of report.{did_you_mean(kind, _SUFFIXES)} "
+            f"The choices are: {', '.join(_SUFFIXES)}."
+        )
+    if kind == "term" and not given:
+        return Output(kind, None)
+    path = folder / os.path.expanduser(given or f"flops-report.{_SUFFIXES[kind]}")
+    if path.resolve().parent.name == FOLDER:
+        raise pytest.UsageError(
+            f"--flops-report={text}: {FOLDER} is for baselines. Pick another folder."
+        )
+    if path.is_dir():
+        raise pytest.UsageError(f"--flops-report={text}: that is a folder. Give a file's path.")
+    return Output(kind, path)

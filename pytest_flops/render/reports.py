@@ -1,0 +1,60 @@
+"""A test run's measurements in each kind of report."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_flops.core.text import printable
+from pytest_flops.gate.change import Result
+from pytest_flops.gate.entry import PASSES
+from pytest_flops.gate.schema import entry_data
+from pytest_flops.render.markdown import markdown
+
+JSON_FORMAT = 1
+_FILE_WIDTH = 100
+
+
+def render(kind: str, results: Sequence[Result]) -> str:
+    if kind == "term":
+        return tables(results, _FILE_WIDTH)
+    if kind == "json":
+        data = {"format": JSON_FORMAT, "measurements": list(map(_measurement, results))}
+        return json.dumps(data, indent=1) + "\n"
+    if kind == "markdown":
+        return markdown([result.change for result in results], results)
+    from pytest_flops.render.html import page  # imports Jinja
+
+    return page(results)
+
+
+def tables(results: Sequence[Result], width: int) -> str:
+    from pytest_flops.render.table import table  # imports Rich
+
+    blocks = []
+    for change, document, *_ in results:
+        depth = change.after.depth if change.after else None
+        lines = [printable(change.title), table(document, depth, width)]
+        if change.status == "changed":
+            lines.extend(
+                f"{which} against the baseline: {change.described(which)}" for which in PASSES
+            )
+        blocks.append("\n".join(lines) + "\n")
+    return "\n".join(blocks)
+
+
+def _measurement(result: Result) -> dict[str, Any]:
+    change = result.change
+    return {
+        "test": change.test,
+        "name": change.name,
+        "outcome": "failed" if result.has_failed else "passed",
+        "status": change.status,
+        "findings": [
+            {"text": "\n".join(finding.lines()), "is_note": finding.is_note}
+            for finding in result.findings
+        ],
+        "count": result.document,
+        "baseline": change.before and entry_data(change.before),
+    }
