@@ -49,7 +49,7 @@ class Counter:
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Report:
         __tracebackhide__ = True
         self._before()
-        options = self._options
+        model, args, kwargs, options = engines.unwrapped(model, args, kwargs, self._options)
         engine = engines.choose(model, (args, kwargs), options.framework)
         tree = engine.count(model, args, kwargs, options)
         as_now = engine.ambient_state()

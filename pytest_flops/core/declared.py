@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -171,7 +170,7 @@ class Rules:
         for base in cls.__mro__:
             if base in self._rules:
                 return self._rules[base]
-            if "forward" in vars(base) or _defines_call(base):
+            if "forward" in vars(base) or "__call__" in vars(base):
                 return None
         return None
 
@@ -188,13 +187,3 @@ class Rules:
 
     def by_name(self) -> dict[str, Rule]:
         return {target: rule for target, rule in self._rules.items() if isinstance(target, str)}
-
-
-def _defines_call(cls: type) -> bool:
-    # Flax's lifted transforms make subclasses whose __call__ only wraps the base class's.
-    call = vars(cls).get("__call__")
-    return call is not None and not any(
-        inspect.unwrap(call) is inspect.unwrap(vars(base)["__call__"])
-        for base in cls.__mro__[1:]
-        if "__call__" in vars(base)
-    )

@@ -33,6 +33,11 @@ def leaves(
                 pending.extend(reversed(attributes(item).values()))
 
 
+def is_cache(item: Any) -> bool:
+    """Whether this is a key-value cache, which is state rather than an output."""
+    return any("Cache" in cls.__name__ for cls in type(item).__mro__)
+
+
 def attributes(item: Any) -> dict[str, Any]:
     return {**getattr(item, "__dict__", {}), **slot_values(item)}
 

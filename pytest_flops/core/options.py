@@ -98,6 +98,13 @@ def setup_result(result: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
+def bad_loss(found: object) -> ArgumentError:
+    return ArgumentError(
+        f"loss returned {found}. It must return one floating-point number as an array, such as "
+        "output.sum()."
+    )
+
+
 def bound_method(model: Any, name: str | None) -> Any:
     """What a count calls."""
     if name is None:

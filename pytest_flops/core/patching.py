@@ -84,6 +84,19 @@ def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callabl
     return wrapper
 
 
+def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> list[tuple[str, Any]]:
+    """The ways into a module that `cls` itself defines: `main`, and the public ones `base` lacks."""
+    return [
+        (name, method)
+        for name, method in vars(cls).items()
+        if (name == main and callable(method) and hasattr(method, "__get__"))
+        or (
+            type(method) is types.FunctionType
+            and not (only_main or name.startswith("_") or hasattr(base, name))
+        )
+    ]
+
+
 def _resolve(path: str) -> tuple[Any, str]:
     parts = path.split(".")
     problem = "its module cannot be imported"

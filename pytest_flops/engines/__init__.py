@@ -7,6 +7,7 @@ again later under the same framework settings.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import re
@@ -17,6 +18,7 @@ from typing import Any
 
 from pytest_flops.core import nest
 from pytest_flops.core.errors import ArgumentError, FlopsError
+from pytest_flops.core.options import Options
 
 _FRAMEWORK_OF_PACKAGE = {
     "torch": "torch",
@@ -25,6 +27,33 @@ _FRAMEWORK_OF_PACKAGE = {
 _EXTRAS = {"torch": "torch", "jax": "flax"}
 # The lower bounds of pyproject.toml's extras, which a user's own install may not meet.
 OLDEST = {"torch": (2, 13), "jax": (0, 10), "flax": (0, 12, 8)}
+
+
+def unwrapped(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> tuple[Any, tuple[Any, ...], dict[str, Any], Options]:
+    """A partial or a bound method of a module, as a call of the module itself."""
+    if isinstance(model, functools.partial) and _is_module(
+        getattr(model.func, "__self__", model.func)
+    ):
+        model, args, kwargs = model.func, (*model.args, *args), model.keywords | kwargs
+    owner = getattr(model, "__self__", None)
+    name = getattr(getattr(model, "__func__", None), "__name__", "")
+    # linen's `apply` and `init` take the variables, as a plain function does.
+    takes_variables = _framework_of(owner) == "jax" and hasattr(owner, "init_with_output")
+    if not _is_module(owner) or (takes_variables and name in ("apply", "init", "init_with_output")):
+        return model, args, kwargs, options
+    if name in ("__call__", "_wrapped_call_impl"):
+        return owner, args, kwargs, options
+    if getattr(getattr(owner, name, None), "__func__", None) is not getattr(model, "__func__", ...):
+        return model, args, kwargs, options
+    return owner, args, kwargs, dataclasses.replace(options, method=name)
+
+
+def _is_module(item: Any) -> bool:
+    return _framework_of(item) is not None and any(
+        c.__name__ == "Module" for c in type(item).__mro__
+    )
 
 
 def choose(model: Any, arguments: Any, framework: str | None) -> Any:

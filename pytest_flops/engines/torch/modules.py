@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pytest_flops.core import nest
-from pytest_flops.core.patching import Patches, wrapped
+from pytest_flops.core.patching import Patches, own_methods, wrapped
 from pytest_flops.core.spec import Spec, describe
 from pytest_flops.core.tree import Node, join_path
 from pytest_flops.engines.torch import active, private
@@ -78,12 +78,10 @@ class Modules:
             ):
                 continue
             self._classes.add(base)
-            others = not only_forward and not base.__module__.startswith(_FORWARD_ONLY)
-            for name, method in list(vars(base).items()):
-                is_public = others and name[0] != "_" and not hasattr(torch.nn.Module, name)
-                if type(method) is types.FunctionType and (name == "forward" or is_public):
-                    around = functools.partial(self._on_call, name)
-                    patches.set(base, name, wrapped(method, around))
+            only_main = only_forward or base.__module__.startswith(_FORWARD_ONLY)
+            for name, method in own_methods(base, torch.nn.Module, "forward", only_main):
+                if type(method) is types.FunctionType:
+                    patches.set(base, name, wrapped(method, functools.partial(self._on_call, name)))
 
     def _on_call(self, name: str, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

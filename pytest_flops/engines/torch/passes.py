@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from pytest_flops.core import nest
-from pytest_flops.core.errors import ArgumentError, FlopsError, note_backward_failure
-from pytest_flops.core.options import Options, bound_method, setup_result
+from pytest_flops.core.errors import FlopsError, note_backward_failure
+from pytest_flops.core.options import Options, bad_loss, bound_method, setup_result
 from pytest_flops.core.spec import Spec, describe
 from pytest_flops.core.tree import Phase, Tree
 from pytest_flops.engines.torch import active
@@ -124,16 +124,12 @@ def _plain(output: Any) -> Any:
     if isinstance(output, tuple | list):
         items = [_plain(item) for item in output]
         return nest.rebuild_tuple(output, items) if isinstance(output, tuple) else items
-    return None if _is_cache(output) else output
-
-
-def _is_cache(item: Any) -> bool:
-    return any("Cache" in cls.__name__ for cls in type(item).__mro__)
+    return None if nest.is_cache(output) else output
 
 
 def _holds_outputs(item: Any) -> bool:
     is_code = callable(item) and not hasattr(item, "__dataclass_fields__")
-    return not (is_code or _is_cache(item))
+    return not (is_code or nest.is_cache(item))
 
 
 def _backward(session: Session, output: Any) -> None:
@@ -143,10 +139,7 @@ def _backward(session: Session, output: Any) -> None:
             output = session.options.loss(output)
         if not is_inexact(output) or output.numel() != 1:
             found = describe(output) if isinstance(output, torch.Tensor) else type(output).__name__
-            raise ArgumentError(
-                f"loss returned {found}. It must return one floating-point number as a tensor, "
-                "such as output.sum()."
-            )
+            raise bad_loss(found)
     tensors = nest.leaves(output, torch.Tensor, _holds_outputs)
     outputs = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
     session.ledger.tree.has_backward = True

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pytest_flops.core.formulas import Work
+from pytest_flops.core.registry import registrar
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,7 @@ def each_operand(forward: Work, *operands: Any, extra: int = 0) -> Fused:
 # A dict splits the work over the running module ("") and its children.
 Rule = Callable[[Call], Work | Fused | dict[str, Work]]
 RULES: dict[str, Rule] = {}
-
-
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Register a rule for the operators named, without `aten::` or an in-place underscore."""
-
-    def register(function: Rule) -> Rule:
-        for name in names.split():
-            if name in RULES:
-                raise ValueError(f"{name} already has a rule")
-            RULES[name] = function
-        return function
-
-    return register
+rule = registrar(RULES)  # names lack `aten::` and an in-place underscore
 
 
 def is_inexact(value: Any) -> bool:

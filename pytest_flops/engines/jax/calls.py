@@ -1,0 +1,46 @@
+"""How often each module is called, and with what.
+
+Read off the jaxpr, since Python sees a scan's body once or twice and a cached jit's not at all.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from pytest_flops.core.tree import Tree
+from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax.bodies import Trips, bodies_of
+from pytest_flops.engines.jax.marks import Context, Marks, Opening
+
+
+def record(tree: Tree, jaxpr: Any, marks: Marks, trips: Trips) -> None:
+    described = set()
+    for (_, paths, site), times in _openings(jaxpr, Context(), marks, trips).items():
+        for path in paths:
+            node = tree.node(path, site.kind if site else "")
+            if site is None or site.is_call:
+                node.calls += max(times // len(paths), min(times, 1))
+            if site is not None and path not in described and (site.is_call or site.inputs):
+                described.add(path)
+                node.inputs, node.outputs = site.inputs, site.outputs
+
+
+def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter[Opening]:
+    """In the order of their first appearance."""
+    counts: Counter[Opening] = Counter()
+    direct: set[Opening] = set()
+    for eqn in private.opened(jaxpr).eqns:
+        here, openings = marks.follow(outer, eqn)
+        if here.is_muted or here.is_transposed:
+            continue
+        for opening in openings:
+            counts[opening] += 0
+            direct.add(opening)
+        if bodies := bodies_of(eqn, here.paths[0], trips):
+            for body, times in bodies.runs:
+                for opening, inner in _openings(body, here, marks, trips).items():
+                    counts[opening] += inner * (1 if bodies.is_parallel else times)
+    for opening in direct:  # a gradient may have hoisted part of a scanned call out of its scan
+        counts[opening] = counts[opening] or 1
+    return counts

@@ -1,0 +1,59 @@
+"""FFTs, factorisations and solves."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from pytest_flops.core import formulas
+from pytest_flops.core.formulas import Work
+from pytest_flops.engines.jax.rules.elementwise import arithmetic_on
+from pytest_flops.engines.jax.rules.registry import is_complex, operand, result, rule, size
+
+
+@rule("fft")
+def _fft(eqn: Any) -> Work:
+    lengths = eqn.params["fft_lengths"]
+    transforms = math.prod(operand(eqn).shape[: -len(lengths)])
+    is_real = not (is_complex(operand(eqn)) and is_complex(result(eqn)))
+    return formulas.fft(transforms, math.prod(lengths), is_real)
+
+
+def _of_matrix(name: str, eqn: Any) -> Work:
+    return formulas.matrix_function(name, operand(eqn).shape, is_complex(operand(eqn)))
+
+
+for _name, _primitives in {
+    "lu": "lu",
+    "cholesky": "cholesky",
+    "qr": "geqrf geqp3 householder_product",
+    "hessenberg": "hessenberg",
+    "eigh_values": "tridiagonal",
+    "eig": "schur",
+}.items():
+    rule(_primitives)(functools.partial(_of_matrix, _name))
+
+rule("qr")(lambda eqn: _of_matrix("qr", eqn).times(2))  # the reflections, then Q
+rule("svd")(lambda eqn: _of_matrix("svd" if eqn.params["compute_uv"] else "svd_values", eqn))
+rule("eigh")(functools.partial(_of_matrix, "eigh"))
+
+
+@rule("eig")
+def _eig(eqn: Any) -> Work:
+    has_vectors = (
+        eqn.params["compute_left_eigenvectors"] or eqn.params["compute_right_eigenvectors"]
+    )
+    return _of_matrix("eig" if has_vectors else "eig_values", eqn)
+
+
+def _substitutions(triangles: int, eqn: Any) -> Work:
+    order, solution = operand(eqn).shape[-1], result(eqn)
+    return formulas.triangular_solve(order, size(solution) * triangles, is_complex(solution))
+
+
+rule("triangular_solve")(functools.partial(_substitutions, 1))
+rule("ormqr")(functools.partial(_substitutions, 4))
+rule("tridiagonal_solve")(lambda eqn: arithmetic_on(result(eqn), 8))
+rule("cholesky_update")(lambda eqn: arithmetic_on(result(eqn), 3))
+rule("symmetric_product")(lambda eqn: formulas.product(size(result(eqn)), operand(eqn).shape[-1]))

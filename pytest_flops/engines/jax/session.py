@@ -1,0 +1,120 @@
+"""One trace of a model: everything that is switched on for it, and off again."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from pytest_flops.core import patching
+from pytest_flops.core.declared import Rules
+from pytest_flops.core.options import Options
+from pytest_flops.core.patching import Patches
+from pytest_flops.core.tree import Tree
+from pytest_flops.engines.jax.arguments import specs_in
+from pytest_flops.engines.jax.declared import Declared
+from pytest_flops.engines.jax.marks import Marks, Site
+from pytest_flops.engines.jax.rules import products
+
+# Part of every jit cache's key, so that a count neither reads nor spoils the user's traces.
+_TRACE_KEY = jax.make_user_context()
+_active: contextvars.ContextVar[Session | None] = contextvars.ContextVar("flops_jax", default=None)
+
+
+class Running(NamedTuple):
+    module: Any
+    method: str
+    site: Site
+
+
+class Session:
+    def __init__(self, model: Any, options: Options, is_function: bool) -> None:
+        self.options = options
+        self.is_function = is_function
+        self.tree = Tree("jax")
+        self.marks = Marks(scopes_are_paths=is_function)
+        self.rules = Rules(options.costs, model)
+        self.declared = Declared(self)
+        self.patches = Patches()
+        self.running: list[Running] = []
+        self._key = object()
+
+    @property
+    def is_active(self) -> bool:
+        """False in other threads, and while a cost rule runs."""
+        return _active.get() is self
+
+    @property
+    def path(self) -> str:
+        return self.running[-1].site.paths[0] if self.running else ""
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with patching.LOCK, self.patches as patches, _TRACE_KEY(self._key), jax.disable_jit(False):
+            patches.callback(_active.reset, _active.set(self))
+            patches.enter_context(self.rules.in_force())
+            self.declared.install(patches)
+            products.label_at_binding(patches)
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        token = _active.set(None)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def call_module(
+        self,
+        module: Any,
+        method: str,
+        paths: tuple[str, ...] | None,
+        run: Callable[..., Any],
+        arguments: tuple[Any, dict[str, Any]],
+        weights: Callable[[bool], list[Any]],
+        is_relative: bool = False,
+    ) -> Any:
+        """Run a module's method. One without `paths` belongs to its caller.
+
+        `weights(is_run)` gives the parameters that a declared cost's gradient flows to.
+        """
+        __tracebackhide__ = True
+        args, kwargs = arguments
+        outer = self.running[-1] if self.running else None
+        if method == "__call__":
+            rule = self.rules.for_module(type(module), is_root=outer is None)
+            if rule is not None:
+                run = functools.partial(self.declared.call_module, rule, module, weights, run)
+        is_same = outer is not None and outer.site.paths == paths
+        if paths is None or (
+            outer and is_same and (outer.module is module or method != outer.method)
+        ):
+            return run(*args, **kwargs)  # a helper method, or super().__call__
+        inputs = specs_in(arguments)
+        site = Site(paths, type(module).__name__, inputs, is_relative=is_relative)
+        site.is_call = method == "__call__" or bool(inputs)
+        if outer is not None and is_same:  # a lifted transform has cloned the module
+            outer.site.is_call, outer.site.kind = False, site.kind
+        self.tree.uses(type(module))
+        self.running.append(Running(module, method, site))
+        try:
+            with self.marks.scope(site):
+                jax.lax.iota_p.bind(**_MARKER)  # shows the call even if it does no work
+                result = run(*args, **kwargs)
+        finally:
+            self.running.pop()
+        site.outputs = specs_in(result)
+        return result
+
+
+_MARKER: dict[str, Any] = {
+    "dtype": jax.numpy.dtype("int32"),
+    "shape": (1,),
+    "dimension": 0,
+    "sharding": None,
+}

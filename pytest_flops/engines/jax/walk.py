@@ -1,0 +1,99 @@
+"""Adding up the work of a jaxpr, by owner, operation and pass."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pytest_flops.core.declared import work_of
+from pytest_flops.core.formulas import FREE, Work
+from pytest_flops.core.tree import Phase, Tree, Uncounted
+from pytest_flops.engines.jax import declared, private
+from pytest_flops.engines.jax.arguments import is_inexact
+from pytest_flops.engines.jax.bodies import Bodies, Trips, bodies_of
+from pytest_flops.engines.jax.marks import Context, Declaration, Marks
+from pytest_flops.engines.jax.rules.registry import RULES
+
+Charges = dict[tuple[tuple[str, ...], str, Phase], Work]
+
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "buffer_callback")
+_ROOT = Context()
+
+
+class Walker:
+    def __init__(self, tree: Tree, marks: Marks, trips: Trips) -> None:
+        self._tree = tree
+        self._marks = marks
+        self._trips = trips
+
+    def charges(self, jaxpr: Any, outer: Context = _ROOT) -> Charges:
+        found: Charges = {}
+        for eqn in private.opened(jaxpr).eqns:
+            self._tree.steps += 1
+            here, _ = self._marks.follow(outer, eqn)
+            if here.is_muted:
+                continue
+            name = eqn.primitive.name
+            if declaration := self._marks.declaration(here.declaration):
+                if declared.is_carrier(eqn):
+                    self._add_declared(found, eqn, here, declaration)
+            elif name in RULES:
+                add(found, (here.paths, name, here.phase), RULES[name](eqn))
+            elif bodies := bodies_of(eqn, here.paths[0], self._trips):
+                self._add_bodies(found, eqn, here, bodies)
+            elif (item := _without_rule(eqn, here.paths[0])) is not None:
+                self._tree.cannot_count(item)
+        return found
+
+    def _add_declared(self, found: Charges, eqn: Any, here: Context, mark: Declaration) -> None:
+        cost = mark.cost.backward if eqn.params["reverse"] else mark.cost
+        if cost is None:
+            self._tree.cannot_count(mark.rule.missing_backward(here.paths[0]))
+        else:
+            mapped = math.prod(eqn.outvars[0].aval.shape)
+            add(found, (here.paths, mark.rule.op, here.phase), work_of(cost).times(mapped))
+
+    def _add_bodies(self, found: Charges, eqn: Any, here: Context, bodies: Bodies) -> None:
+        gaps = len(self._tree.uncounted)
+        runs = [(self.charges(body, here), times) for body, times in bodies.runs]
+        if bodies.are_alternatives:
+            runs = [max(runs, key=lambda run: sum(map(sum, run[0].values())))]
+        for charges, times in runs:
+            for key, work in charges.items():
+                add(found, key, work.times(times))
+        # A loop of integer work alone costs nothing, however long it is.
+        if bodies.is_guess and (
+            any(charges for charges, _ in runs) or len(self._tree.uncounted) > gaps
+        ):
+            self._tree.cannot_count(_unknown_length(eqn, here.paths[0]))
+
+
+def add(charges: Charges, key: tuple[tuple[str, ...], str, Phase], work: Work) -> None:
+    if work != FREE:
+        charges[key] = charges.get(key, FREE).plus(work)
+
+
+def _unknown_length(eqn: Any, path: str) -> Uncounted:
+    if kernel := declared.kernel_name(eqn.primitive.name, eqn.params):
+        return Uncounted(kernel, path, "its grid has a computed size", target=repr(kernel))
+    reason = "its length is unknown, so one trip is counted. Give it with .using(while_trips=...)"
+    return Uncounted("while_loop", path, reason)
+
+
+def _without_rule(eqn: Any, path: str) -> Uncounted | None:
+    name = eqn.primitive.name
+    if name in _CALLBACKS:
+        # A debug callback returns nothing, so it can do none of the model's work.
+        is_hidden = name != "debug_callback"
+        return Uncounted(name, path, "a callback runs outside JAX", is_hidden, repr(name))
+    if kernel := declared.kernel_name(name, eqn.params):
+        return Uncounted(name, path, f"it calls the foreign code {kernel!r}", target=repr(kernel))
+    if not private.is_jax_own(eqn.primitive):
+        return Uncounted(name, path, "a custom primitive hides its work", target=repr(name))
+    holds_code = any(word in name for word in ("call", "map")) or "jaxpr" in eqn.params
+    if holds_code:
+        return Uncounted(name, path, "it holds code that cannot be followed", target=repr(name))
+    if any(is_inexact(operand.aval) for operand in (*eqn.invars, *eqn.outvars)):
+        reason = "pytest-flops has no rule for this JAX primitive"
+        return Uncounted(name, path, reason, hidden=False, target=repr(name))
+    return None
