@@ -1,0 +1,91 @@
+"""An independent count of matrix products: the model really runs, on PyTorch's plainest kernels."""
+
+import contextlib
+import math
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def _convolution(source, weight, output, transposed):
+    visited = source if transposed else output
+    return 2 * len(source) * math.prod(visited.shape[2:]) * weight.numel()
+
+
+class _Products(TorchDispatchMode):
+    flops = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.rstrip("_")
+        if name in ("mm", "bmm", "addmm", "baddbmm"):
+            self.flops += 2 * result.numel() * args["add" in name].shape[-1]
+        elif name == "_grouped_mm":
+            groups = len(args[0]) if args[0].ndim == args[1].ndim == 3 else 1
+            self.flops += 2 * groups * math.prod(args[0].shape[-2:]) * args[1].shape[-1]
+        elif name == "convolution":
+            self.flops += _convolution(args[0], args[1], result, args[6])
+        elif name == "convolution_backward":
+            self.flops += sum(args[-1][:2]) * _convolution(args[1], args[2], args[0], args[7])
+        return result
+
+
+@contextlib.contextmanager
+def _plain_kernels():
+    was_on = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH), torch.random.fork_rng():
+            torch.manual_seed(0)
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = was_on
+
+
+def executed_matmul(model, *args, **kwargs):
+    """Forward and backward FLOPs."""
+    with _plain_kernels():
+        with _Products() as forward:
+            output = model(*args, **kwargs)
+        leaves = [leaf for leaf in tree_leaves(output) if getattr(leaf, "requires_grad", False)]
+        with _Products() as backward:
+            torch.autograd.backward(leaves, [torch.ones_like(leaf) for leaf in leaves])
+    return forward.flops, backward.flops
+
+
+def matmul(report):
+    return report.matmul.forward, report.matmul.backward
+
+
+def assert_counted_exactly(report, model, *args, **kwargs):
+    """What every model of a zoo must satisfy. The reference shows that it still runs, too."""
+    assert report.uncounted == []
+    assert report.matmul.forward > 0
+    for which in ("forward", "backward"):
+        own = sum(getattr(module.own, which) for module in report.modules.values())
+        assert own == getattr(report, which)
+    assert report.params == sum(weight.numel() for weight in model.parameters())
+    assert matmul(report) == executed_matmul(model, *args, **kwargs)
+
+
+class Call(torch.nn.Module):
+    """A function of its inputs and of the given children and weights."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+WIDTH, ROWS = 16, 4
+U = 2 * ROWS * WIDTH * WIDTH  # one product of `linear` on ROWS rows
+
+
+def linear():
+    return torch.nn.Linear(WIDTH, WIDTH, bias=False)
