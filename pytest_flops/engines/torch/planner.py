@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from pytest_flops.core import nest
 from pytest_flops.core.formulas import Work
@@ -79,7 +80,7 @@ class Planner:
                 key.append((len(item),))
                 self._describe(item, key, tensors)
             elif isinstance(item, torch.Tensor):
-                key.append(self._unknown(item) or _describe_real(item))
+                key.append((cls, item.is_meta, self._unknown(item) or _describe_real(item)))
                 tensors.append(item)
             else:  # 1, 1.0 and True are equal, but promote differently
                 key.append((cls, item) if cls in nest.ATOMS else cls)
@@ -87,7 +88,8 @@ class Planner:
     def _unknown(self, tensor: torch.Tensor) -> Form | None:
         form = self._values.form_of(tensor)
         if form is None and isinstance(tensor, torch.nn.Parameter) and is_plain(tensor):
-            return Form.of(tensor)  # a weight that the count could not reach to replace
+            # A weight that the count could not reach to replace.
+            return None if is_lazy(tensor) else Form.of(tensor)
         return form
 
     def _decide(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Any]) -> Plan:
@@ -157,6 +159,8 @@ def _has_no_storage(tensor: torch.Tensor) -> bool:
 
 
 def _describe_real(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if is_lazy(tensor):
+        return ()
     if is_plain(tensor):
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     return tensor.layout, tensor.dtype, None if tensor.is_nested else tensor.shape

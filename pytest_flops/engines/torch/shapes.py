@@ -93,10 +93,17 @@ def _ctc_loss(call: Call) -> Any:
     return call[0].new_empty(batch), call[0].new_empty(batch, steps, 2 * longest + 1)
 
 
+def _margin_loss(call: Call) -> Any:
+    return call[0].new_empty(() if call["reduction"] else call[0].shape[:-1])
+
+
 _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_grouped_mm": _grouped_product,
     "_sparse_addmm": _sparse_addmm,
     "_ctc_loss": _ctc_loss,
+    "multi_margin_loss": _margin_loss,
+    "multi_margin_loss_backward": lambda call: torch.empty_like(call["self"]),
+    "multilabel_margin_loss_backward": lambda call: torch.empty_like(call["self"]),
     "_ctc_loss_backward": lambda call: torch.empty_like(call["log_probs"]),
     "_embedding_bag_backward": lambda call: call[0].new_empty(
         call["num_weights"], call[0].shape[1]

@@ -74,6 +74,8 @@ class Weightless(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "_has_compatible_shallow_copy_type" in str(func):  # asked by `become`
+            return True
         _refuse(str(func))  # during a count, its mode answers before this is asked
 
     def become(self, form: Form) -> None:

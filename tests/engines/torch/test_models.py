@@ -96,6 +96,7 @@ def test_loss_picks_what_is_differentiated(count):
         count.using(loss=lambda output: output[1])(model, X)
 
 
+@pytest.mark.filterwarnings("ignore:The model changed its argument")
 def test_input_gradients(count):
     assert matmul(count.using(input_grads=True)(linear(), X)) == (U, 2 * U)
     assert matmul(count(linear(), torch.ones(ROWS, WIDTH, requires_grad=True))) == (U, 2 * U)

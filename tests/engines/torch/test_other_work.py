@@ -112,11 +112,11 @@ LAYERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:reduction: 'mean'")
+@pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:reduction")
 @pytest.mark.parametrize("name", LAYERS)
 def test_stock_layer_counts_alike_from_shapes_and_when_run(name):
     x = nn.Parameter(torch.rand(2, 4, 8, 8))
-    modes = ("never", "always")
+    modes = ("auto" if name == "lstsq" else "never", "always")  # its shapes depend on the rank
     planned, run = (pytest_flops.count.using(execute=mode)(LAYERS[name], x) for mode in modes)
     assert planned.uncounted == run.uncounted == []
     assert planned.forward > 0
