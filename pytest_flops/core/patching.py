@@ -89,7 +89,7 @@ def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> li
     return [
         (name, method)
         for name, method in vars(cls).items()
-        if (name == main and callable(method) and hasattr(method, "__get__"))
+        if (name == main and hasattr(method, "__get__"))
         or (
             type(method) is types.FunctionType
             and not (only_main or name.startswith("_") or hasattr(base, name))

@@ -40,7 +40,9 @@ def convolutions(draw):
     sides = [(width - 1) * dilation + draw(st.integers(3, 6)) for width in kernel]
     channels = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
     source, padding = (draw(small), inputs * groups, *sides), draw(st.integers(0, 1))
-    return Convolution(rank, source, (*channels, *kernel), stride, padding, dilation, groups, transposed)
+    return Convolution(
+        rank, source, (*channels, *kernel), stride, padding, dilation, groups, transposed
+    )
 
 
 class Attention(NamedTuple):
@@ -51,5 +53,9 @@ class Attention(NamedTuple):
 @st.composite
 def attentions(draw):
     batch, heads, group, queries, keys, d_qk, d_v = (draw(side) for _ in range(7))
-    shapes = (batch, heads * group, queries, d_qk), (batch, heads, keys, d_qk), (batch, heads, keys, d_v)
+    shapes = (
+        (batch, heads * group, queries, d_qk),
+        (batch, heads, keys, d_qk),
+        (batch, heads, keys, d_v),
+    )
     return Attention(shapes, group)

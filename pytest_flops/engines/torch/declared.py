@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pytest_flops.core import nest
+from pytest_flops.core.cost import Cost
 from pytest_flops.core.declared import Rule, Rules, work_of
 from pytest_flops.core.errors import FlopsError
 from pytest_flops.core.patching import Patches
 from pytest_flops.core.spec import Spec, describe
-from pytest_flops.core.tree import Uncounted
 from pytest_flops.engines.torch import active, composites, private
+from pytest_flops.engines.torch.functions import DeclaredFunction
 from pytest_flops.engines.torch.inputs import dtype_of
 from pytest_flops.engines.torch.rules.registry import Fused
 from pytest_flops.engines.torch.stand_in import stand_in
@@ -31,13 +32,12 @@ class Declared:
         self._session = session
         self.rules = rules
         self.operators = {name: rule for name, rule in rules.by_name().items() if "::" in name}
-        self._functions = {rule.target: rule for rule in rules.classes(torch.autograd.Function)}
         self._running: list[Rule] = []
-        self._applying: list[type] = []
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(self.rules.in_force())
-        patches.redirect(vars(torch.autograd.Function)["apply"].__func__, self._on_apply)
+        for rule in self.rules.classes(torch.autograd.Function):
+            DeclaredFunction(self._session, rule).install(patches)
         for rule in self.rules.functions():
             patches.intercept(rule.target, functools.partial(self._on_function, rule))
         for name in self.operators:
@@ -56,32 +56,8 @@ class Declared:
             return original(*args, **kwargs)
         return self.call(rule, original, args, kwargs)
 
-    def _on_apply(self, original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if active.local.session is not self._session:
-            return original(cls, *args, **kwargs)
-        self._applying.append(cls)
-        try:
-            if rule := self._functions.get(cls):
-                return self.call(rule, functools.partial(original, cls), args, kwargs)
-            return original(cls, *args, **kwargs)
-        finally:
-            self._applying.pop()
-
-    def on_memory_escape(self, how: str) -> None:
-        """A Function that hands its tensors' memory to other code hides that code's work."""
-        frame = self._session.ledger.here()
-        cls = self._applying[-1] if self._applying else private.running_function()
-        if cls is not None and not frame.muted and not cls.__module__.startswith("torch."):
-            reason = f"it computes outside PyTorch, through {how}()"
-            self._session.ledger.tree.cannot_count(
-                Uncounted(cls.__name__, frame.node.path, reason, target=cls.__name__)
-            )
-
-    def call(
-        self, rule: Rule, run: Callable[..., Any], args: Any, kwargs: Any, module: Any = None
-    ) -> Any:
-        """Charge what the rule declares, in place of `run(*args, **kwargs)`."""
+    def ask(self, rule: Rule, args: Any, kwargs: Any, module: Any = None) -> tuple[Cost, Any]:
+        """The declared cost, and the Forms of the outputs if the call is not to be run."""
         __tracebackhide__ = True
         session = self._session
         specs, keyword_specs = nest.mapped(describe, (tuple(args), kwargs), torch.Tensor)
@@ -89,24 +65,30 @@ class Declared:
         with session.paused(), torch.inference_mode(False), torch.enable_grad():
             specs = specs if module is None else (module, *specs)
             cost = rule.cost(specs, keyword_specs, session.ledger.tree, path)
-        operands = list(nest.leaves((args, kwargs), torch.Tensor))
-        if module is not None:
-            operands.extend(module.parameters())
-        backward = cost.backward and work_of(cost.backward)
         if cost.outputs is None or session.is_watching:
+            return cost, None
+        devices = (tensor.device for tensor in nest.leaves((args, kwargs), torch.Tensor))
+        to_form = functools.partial(_form, rule, next(devices, session.device))
+        return cost, nest.mapped(to_form, cost.outputs, Spec)
+
+    def call(
+        self, rule: Rule, run: Callable[..., Any], args: Any, kwargs: Any, module: Any = None
+    ) -> Any:
+        """Charge what the rule declares, in place of `run(*args, **kwargs)`."""
+        __tracebackhide__ = True
+        ledger = self._session.ledger
+        cost, forms = self.ask(rule, args, kwargs, module)
+        backward = cost.backward and work_of(cost.backward)
+        if forms is None:
             action = functools.partial(run, *args, **kwargs)
         else:
-            device = operands[0].device if operands else session.device
-            forms = nest.mapped(functools.partial(_form, rule, device), cost.outputs, Spec)
-            action = functools.partial(stand_in, forms, operands)
+            weights = [] if module is None else list(module.parameters())
+            action = functools.partial(stand_in, forms, [args, kwargs, weights])
+        unknown = rule.missing_backward(ledger.here().node.path)
         self._running.append(rule)
         try:
-            return session.ledger.run_fused(
-                rule.op,
-                Fused(work_of(cost), (), lambda: backward),
-                action,
-                rule.missing_backward(path),
-            )
+            fused = Fused(work_of(cost), (), lambda: backward)
+            return ledger.run_fused(rule.op, fused, action, unknown)
         finally:
             self._running.pop()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +36,20 @@ def _spec_of(tensor: torch.Tensor) -> Spec:
 @functools.lru_cache(maxsize=1024)
 def _interned(shape: torch.Size, dtype: torch.dtype) -> Spec:
     return describe(types.SimpleNamespace(shape=shape, dtype=dtype))
+
+
+class _Entrance:
+    """Stands in for a method, and shows only when it is looked up from outside its module.
+
+    Models compare and inspect their own methods, and must find them unchanged.
+    """
+
+    def __init__(self, method: Any, followed: Any, is_inside: Callable[[Any], bool]) -> None:
+        self._method, self._followed, self._is_inside = method, followed, is_inside
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        is_hidden = module is None or self._is_inside(module)
+        return (self._method if is_hidden else self._followed).__get__(module, owner)
 
 
 class Modules:
@@ -80,8 +95,13 @@ class Modules:
             self._classes.add(base)
             only_main = only_forward or base.__module__.startswith(_FORWARD_ONLY)
             for name, method in own_methods(base, torch.nn.Module, "forward", only_main):
-                if type(method) is types.FunctionType:
-                    patches.set(base, name, wrapped(method, functools.partial(self._on_call, name)))
+                if type(method) in (types.FunctionType, _Entrance):  # the latter of an outer count
+                    method = getattr(base, name)
+                    followed = wrapped(method, functools.partial(self._on_call, name))
+                    patches.set(base, name, _Entrance(method, followed, self._is_inside))
+
+    def _is_inside(self, module: Any) -> bool:
+        return self._session.ledger.running_module is module
 
     def _on_call(self, name: str, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

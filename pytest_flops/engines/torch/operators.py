@@ -14,7 +14,7 @@ from pytest_flops.engines.torch.rules import elementwise, free
 from pytest_flops.engines.torch.rules.registry import RULES, Call, Rule
 
 _PYTORCHS_OWN = frozenset(
-    "aten prim prims quantized _quantized onednn mkl mkldnn sparse profiler c10d "  # noqa: SIM905
+    "aten prim prims quantized _quantized onednn mkl mkldnn sparse profiler c10d torch_nn "  # noqa: SIM905
     "_c10d_functional _c10d_functional_autograd _dtensor".split()
 )
 # Batch norm updates these without saying so in its schema.

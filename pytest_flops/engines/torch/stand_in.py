@@ -20,27 +20,38 @@ def stand_in(outputs: Any, operands: Sequence[Any]) -> Any:
     return nest.mapped(lambda form: next(tensors), outputs, Form)
 
 
-def _make(form: Form) -> torch.Tensor:
+def made(form: Form) -> torch.Tensor:
     if active.session().executes:
         return torch.zeros(form.shape, dtype=form.dtype, device=form.device)
     return form.tensor()
 
 
+def likenesses(operands: Sequence[Any]) -> list[Any]:
+    return [(x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else None for x in operands]
+
+
+def prepare(ctx: Any) -> None:
+    ctx.save_for_backward(torch.empty(0))  # a checkpoint redoes only nodes that saved something
+    ctx.set_materialize_grads(False)
+
+
+def gradients(ctx: Any, needs: Sequence[bool], operands: list[Any]) -> tuple[Any, ...]:
+    _ = ctx.saved_tensors
+    pairs = zip(needs, operands, strict=True)
+    return tuple(made(Form.dense(*operand)) if need else None for need, operand in pairs)
+
+
 class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forms: list[Form], *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.operands = [(operand.shape, operand.dtype, operand.device) for operand in operands]
-        # A checkpoint redoes its work only for nodes that saved something.
-        ctx.save_for_backward(torch.empty(0))
-        outputs = tuple(map(_make, forms))
+        ctx.operands = likenesses([forms, *operands])
+        prepare(ctx)
+        outputs = tuple(map(made, forms))
         ctx.mark_non_differentiable(*(output for output in outputs if not is_inexact(output)))
-        ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        _ = ctx.saved_tensors
+    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             active.session().on_second_derivative()
-        needs = zip(ctx.needs_input_grad[1:], ctx.operands, strict=True)
-        return None, *(_make(Form.dense(*operand)) if need else None for need, operand in needs)
+        return gradients(ctx, ctx.needs_input_grad, ctx.operands)

@@ -12,7 +12,7 @@ import torch
 
 from pytest_flops.core.patching import Patches
 from pytest_flops.core.tree import module_label
-from pytest_flops.engines.torch import active, private
+from pytest_flops.engines.torch import active, functions, private
 from pytest_flops.engines.torch.weightless import READERS, Form, Weightless
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _read(name: str, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: 
     if not session.executes and (form := session.values.form_of(tensor)):
         session.values.require(f"{name.strip('_')}()", form.deferred)
     if name in ("numpy", "data_ptr", "__dlpack__"):
-        session.declared.on_memory_escape(name.strip("_"))
+        functions.on_memory_escape(session, name.strip("_"))
     return original(tensor, *args, **kwargs)
 
 

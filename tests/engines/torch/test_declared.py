@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 import pytest_flops
 from pytest_flops import Cost, FlopsError, UncountedWarning, register_cost, spec
 from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
+from tests.engines.torch.test_models import Product
 
 X = spec(ROWS, WIDTH)
 
@@ -25,6 +26,16 @@ class KernelFunction(torch.autograd.Function):
         return gpu_only(x)
 
 
+class SetUpApart(torch.autograd.Function):
+    @staticmethod
+    def forward(x, scale):
+        return gpu_only(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        gpu_only(output)
+
+
 @torch.library.custom_op("flops_tests::kernel", mutates_args=(), device_types="cuda")
 def kernel_op(x: torch.Tensor, scale: float) -> torch.Tensor:
     return gpu_only(x)
@@ -40,6 +51,7 @@ TARGETS = {
     "function": ({f"{__name__}.gpu_only": rule}, lambda x, scale: gpu_only(x, scale)),
     "function object": ({gpu_only: rule}, gpu_only),
     "autograd function": ({KernelFunction: rule}, KernelFunction.apply),
+    "with setup_context": ({SetUpApart: rule}, SetUpApart.apply),
     "op packet": ({torch.ops.flops_tests.kernel: rule}, kernel_op),
     "op overload": ({torch.ops.flops_tests.kernel.default: rule}, kernel_op),
     "op definition": ({kernel_op: rule}, kernel_op),
@@ -70,10 +82,19 @@ def test_backward_is_charged_only_if_a_gradient_flows(count, target):
 
 def test_without_outputs_the_code_runs_and_its_count_is_replaced(count):
     costs = {nn.Sequential: lambda module, x: Cost(5, backward=Cost(9))}
-    model = Call(lambda m, x: m.head(m.body(x)), body=nn.Sequential(nn.Linear(3, WIDTH)), head=linear())
+    model = Call(
+        lambda m, x: m.head(m.body(x)), body=nn.Sequential(nn.Linear(3, WIDTH)), head=linear()
+    )
     report = count.using(costs=costs)(model, spec(ROWS, 3))
     assert (matmul(report["body"]), report["body.0"].total) == ((5, 9), 0)
     assert matmul(report["head"]) == (U, 2 * U)
+
+
+def test_a_declared_function_without_outputs_runs(count):
+    costs = {Product: lambda x, weight: Cost(5, backward=Cost(9))}
+    model = Call(lambda m, x: Product.apply(m.stem(x), m.stem.weight), stem=linear())
+    report = count.using(costs=costs)(model, X)
+    assert (matmul(report.own), matmul(report["stem"])) == ((5, 9), (U, U))
 
 
 def test_a_missing_backward_cost_is_uncounted(count):
@@ -84,7 +105,11 @@ def test_a_missing_backward_cost_is_uncounted(count):
 
 def test_a_checkpoint_redoes_a_declared_call(count):
     costs, kernel = TARGETS["class"]
-    model = Call(lambda m, x: checkpoint(m.kernel, m.stem(x), 0.5, use_reentrant=False), stem=linear(), kernel=kernel)
+    model = Call(
+        lambda m, x: checkpoint(m.kernel, m.stem(x), 0.5, use_reentrant=False),
+        stem=linear(),
+        kernel=kernel,
+    )
     report = count.using(costs=costs)(model, X)["kernel"]
     assert (report.matmul.backward, report.matmul.recompute) == (BACKWARD + FORWARD, FORWARD)
 

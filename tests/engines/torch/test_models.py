@@ -57,7 +57,10 @@ def test_an_unregistered_module_belongs_to_its_caller(count):
 
 
 def test_containers_are_nodes_and_forward_may_be_called_directly(count):
-    model = Call(lambda m, x: m.parts["a"][0].forward(x), parts=nn.ModuleDict({"a": nn.ModuleList([linear()])}))
+    model = Call(
+        lambda m, x: m.parts["a"][0].forward(x),
+        parts=nn.ModuleDict({"a": nn.ModuleList([linear()])}),
+    )
     report = count(model, X)
     assert [report[path].matmul.forward for path in ("parts", "parts.a", "parts.a.0")] == [U] * 3
     assert report["parts.a.0"].inputs == report["parts.a.0"].outputs == (X,)
@@ -134,6 +137,16 @@ def test_a_childs_other_method_is_the_childs_work(count):
     assert matmul(report["table"]) == (U, U)
 
 
+def test_a_module_finds_its_own_methods_unchanged(count):
+    class Inspecting(nn.Linear):
+        def forward(self, x):
+            assert type(self).forward is self.forward.__func__ is original
+            return super().forward(x)
+
+    original = Inspecting.forward
+    assert matmul(count(nn.Sequential(Inspecting(WIDTH, WIDTH)), X)["0"]) == (U, U)
+
+
 def test_plain_function_of_a_model(count):
     model = two_layers()
     report = count(lambda x: model(x).sum(), X)
@@ -166,7 +179,9 @@ def test_a_gradient_inside_forward_is_forward_work(count):
     model = Call(forward, net=two_layers())
     report = count(model, torch.ones(ROWS, WIDTH))
     assert report["net.0"].matmul.forward == 2 * U
-    assert matmul(report) == matmul(report["net"]) == executed_matmul(model, torch.ones(ROWS, WIDTH))
+    assert (
+        matmul(report) == matmul(report["net"]) == executed_matmul(model, torch.ones(ROWS, WIDTH))
+    )
 
 
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
@@ -192,7 +207,9 @@ def test_checkpointed_function_belongs_to_its_caller(count):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_cond_takes_its_dearest_branch(count, sign):
-    model = Call(lambda m, x: torch.cond(x.sum() > 0, m.one, m.two, (x,)), one=linear(), two=two_layers())
+    model = Call(
+        lambda m, x: torch.cond(x.sum() > 0, m.one, m.two, (x,)), one=linear(), two=two_layers()
+    )
     report = count(model, sign * torch.ones(ROWS, WIDTH))
     assert (matmul(report), report["one"].forward) == ((2 * U, 3 * U), 0)
 
@@ -285,7 +302,9 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 
 def test_a_custom_op_is_listed(count):
     with pytest.warns(UncountedWarning, match="flops_tests::opaque in 1"):
-        report = count.using(backward=False)(nn.Sequential(linear(), Call(lambda m, x: opaque(x))), X)
+        report = count.using(backward=False)(
+            nn.Sequential(linear(), Call(lambda m, x: opaque(x))), X
+        )
     assert [(item.op, item.module) for item in report.uncounted] == [("flops_tests::opaque", "1")]
 
 

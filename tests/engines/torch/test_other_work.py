@@ -24,7 +24,10 @@ FORWARD = {
     "pool": (lambda x: F.avg_pool2d(x[None], 2), N),
     "overlapping pool": (lambda x: F.max_pool2d(x[None], 3, 1), 4 * 6 * 9),
     "adaptive pool": (lambda x: F.adaptive_avg_pool2d(x[None], (3, 2)), N),
-    "bilinear": (lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"), 4 * N * 8),
+    "bilinear": (
+        lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
+        4 * N * 8,
+    ),
     "real fft": (torch.fft.rfft, 6 * 60),
     "cdist": (lambda x: torch.cdist(x, x), 3 * 36 * 8),
     "cholesky": (lambda x: linalg.cholesky_ex(x[:, :6])[0], 6**3 // 3),
@@ -45,7 +48,9 @@ def test_documented_constant(count, name):
 
 
 ACTIVATIONS = [
-    name for name in nn.modules.activation.__all__ if name not in ("Threshold", "MultiheadAttention")
+    name
+    for name in nn.modules.activation.__all__
+    if name not in ("Threshold", "MultiheadAttention")
 ]
 LABELS = torch.zeros(2, dtype=torch.long)
 
@@ -59,8 +64,16 @@ LAYERS = {
     **{
         name: lambda x, name=name: getattr(nn, name)()(x.sigmoid(), torch.ones_like(x))
         for name in (
-            "L1Loss", "MSELoss", "SmoothL1Loss", "HuberLoss", "BCELoss", "BCEWithLogitsLoss",
-            "KLDivLoss", "PoissonNLLLoss", "SoftMarginLoss", "HingeEmbeddingLoss",
+            "L1Loss",
+            "MSELoss",
+            "SmoothL1Loss",
+            "HuberLoss",
+            "BCELoss",
+            "BCEWithLogitsLoss",
+            "KLDivLoss",
+            "PoissonNLLLoss",
+            "SoftMarginLoss",
+            "HingeEmbeddingLoss",
             "MultiLabelSoftMarginLoss",
         )
     },
@@ -87,23 +100,52 @@ LAYERS = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2) * 2,
     "antialiased": lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True),
     "trilinear": lambda x: F.interpolate(x[None], scale_factor=2, mode="trilinear"),
-    "grid sample": lambda x: F.grid_sample(x, F.affine_grid(x[:, 0, :2, :3], x.shape, True), align_corners=True),
+    "grid sample": lambda x: F.grid_sample(
+        x, F.affine_grid(x[:, 0, :2, :3], x.shape, True), align_corners=True
+    ),
     "fold": lambda x: F.fold(F.unfold(x, 2), 8, 2),
     "pads": lambda x: sum(F.pad(x, [1] * 4, mode) for mode in ("reflect", "replicate", "circular")),
     "shuffles": lambda x: F.channel_shuffle(F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), 2) * 2,
-    "bag": lambda x: F.embedding_bag(LABELS[None], x[0, 0], mode="sum", per_sample_weights=x[1, 0, :1, :2]),
-    "mean and max bags": lambda x: sum(F.embedding_bag(LABELS[None], x[0, 0], mode=m) for m in ("mean", "max")),
-    "statistics": lambda x: x.std() + x.var(0).amax() + x.logsumexp(1).norm() + x.median(0)[0].mean(),
+    "bag": lambda x: F.embedding_bag(
+        LABELS[None], x[0, 0], mode="sum", per_sample_weights=x[1, 0, :1, :2]
+    ),
+    "mean and max bags": lambda x: sum(
+        F.embedding_bag(LABELS[None], x[0, 0], mode=m) for m in ("mean", "max")
+    ),
+    "statistics": lambda x: (
+        x.std() + x.var(0).amax() + x.logsumexp(1).norm() + x.median(0)[0].mean()
+    ),
     "order": lambda x: x.sort()[0].topk(2)[0].cummax(0)[0].logcumsumexp(1),
-    "scatters": lambda x: x.index_add(0, LABELS, x).scatter_reduce(0, torch.zeros_like(x).long(), x, "amax"),
-    "special": lambda x: torch.special.erfcx(x) + torch.lgamma(x) + torch.xlogy(x, x) + torch.special.i0e(x),
+    "scatters": lambda x: x.index_add(0, LABELS, x).scatter_reduce(
+        0, torch.zeros_like(x).long(), x, "amax"
+    ),
+    "special": lambda x: (
+        torch.special.erfcx(x) + torch.lgamma(x) + torch.xlogy(x, x) + torch.special.i0e(x)
+    ),
     "gumbel": F.gumbel_softmax,
-    "ffts": lambda x: torch.fft.irfft2(torch.fft.rfft2(x)) + torch.fft.ifft(torch.fft.fftn(x)).abs(),
-    "stft": lambda x: torch.stft(x.flatten(), 16, window=torch.hann_window(16), return_complex=True).abs(),
+    "ffts": lambda x: (
+        torch.fft.irfft2(torch.fft.rfft2(x)) + torch.fft.ifft(torch.fft.fftn(x)).abs()
+    ),
+    "stft": lambda x: torch.stft(
+        x.flatten(), 16, window=torch.hann_window(16), return_complex=True
+    ).abs(),
     "pdist": lambda x: F.pdist(x[0, 0]),
     **{
         name: lambda x, name=name: getattr(linalg, name)(square(x))
-        for name in ("inv", "pinv", "det", "slogdet", "cholesky", "qr", "svdvals", "eigvalsh", "matrix_exp", "lu_factor", "lu", "eigvals")
+        for name in (
+            "inv",
+            "pinv",
+            "det",
+            "slogdet",
+            "cholesky",
+            "qr",
+            "svdvals",
+            "eigvalsh",
+            "matrix_exp",
+            "lu_factor",
+            "lu",
+            "eigvals",
+        )
     },
     "svd": lambda x: linalg.svd(square(x)).S,
     "eigh": lambda x: linalg.eigh(square(x)).eigenvalues,
@@ -125,7 +167,11 @@ def test_stock_layer_counts_alike_from_shapes_and_when_run(name):
 
 def test_ops_name_a_modules_own_work(count):
     report = count.using(backward=False)(nn.Sequential(nn.Linear(8, 4), nn.ReLU()), spec(6, 8))
-    assert (report.ops, report["0"].ops, report["1"].ops) == ({}, {"addmm": 2 * N * 4 + 24}, {"relu": 24})
+    assert (report.ops, report["0"].ops, report["1"].ops) == (
+        {},
+        {"addmm": 2 * N * 4 + 24},
+        {"relu": 24},
+    )
 
 
 def test_a_builtin_without_a_rule_is_listed_but_not_hidden(count):

@@ -94,9 +94,20 @@ def test_grouped_product_meets_one_expert(count):
     assert matmul(report) == (2 * 32 * 16 * 8, 4 * 32 * 16 * 8)
 
 
+def test_fused_linear_cross_entropy(count):
+    def forward(self, x):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        return F.linear_cross_entropy(x, self.weight, torch.zeros(4).long(), options=options)
+
+    report = count(Call(forward, weight=nn.Parameter(torch.ones(6, 5))), spec(4, 5))
+    assert (matmul(report), report.uncounted) == ((240, 240), [])
+
+
 def test_integer_product(count):
     weight = nn.Parameter(torch.ones(32, 8, dtype=torch.int8), requires_grad=False)
-    assert count(torch._int_mm, spec(24, 32, dtype="int8"), weight).matmul.forward == 2 * 24 * 32 * 8
+    assert (
+        count(torch._int_mm, spec(24, 32, dtype="int8"), weight).matmul.forward == 2 * 24 * 32 * 8
+    )
 
 
 def test_scaled_product(count):
@@ -129,7 +140,9 @@ def test_quantized_convolution(count):
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
-@pytest.mark.parametrize(("needs", "products"), [("q", 2), ("k", 2), ("v", 1), ("qk", 3), ("qkv", 4)])
+@pytest.mark.parametrize(
+    ("needs", "products"), [("q", 2), ("k", 2), ("v", 1), ("qk", 3), ("qkv", 4)]
+)
 def test_attention_takes_the_gradients_needed(count, backend, needs, products):
     q, k, v = (torch.randn(2, 3, 8, 4, requires_grad=name in needs) for name in "qkv")
     one = 2 * 2 * 3 * 8 * 8 * 4

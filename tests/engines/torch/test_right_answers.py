@@ -12,7 +12,11 @@ from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
 
 @pytest.mark.parametrize(
     ("key_heads", "d_v", "expected"),
-    [(4, 64, (2_097_152, 4_194_304)), (4, 32, (1_572_864, 3_145_728)), (2, 64, (2_097_152, 4_194_304))],
+    [
+        (4, 64, (2_097_152, 4_194_304)),
+        (4, 32, (1_572_864, 3_145_728)),
+        (2, 64, (2_097_152, 4_194_304)),
+    ],
 )
 def test_attention(count, key_heads, d_v, expected):
     shapes = (2, 4, 32, 64), (2, key_heads, 32, 64), (2, key_heads, 32, d_v)

@@ -64,7 +64,9 @@ def test_masked_attention_counts_live_pairs(count, options, pairs):
 
 
 def test_masked_flex_attention(count):
-    mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < WINDOW), 1, 1, LENGTH, LENGTH, "cpu")
+    mask = create_block_mask(
+        lambda b, h, q, k: (q >= k) & (q - k < WINDOW), 1, 1, LENGTH, LENGTH, "cpu"
+    )
     q = torch.randn(2, 3, LENGTH, 16)
     report = count.using(attention="masked")(flex_attention, q, q, q, block_mask=mask)
     assert report.matmul.forward == 6 * WINDOW_PAIRS * 4 * 16
@@ -92,7 +94,10 @@ def by_module(report):
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_a_watched_training_step_has_the_matmuls_of_a_count(make, options):
     model, x = make(), torch.randn(3, 5, WIDTH)
-    counted, optimizer = pytest_flops.count(model, x), torch.optim.AdamW(model.parameters(), **options)
+    counted, optimizer = (
+        pytest_flops.count(model, x),
+        torch.optim.AdamW(model.parameters(), **options),
+    )
     weight = next(model.parameters())
     before = weight.detach().clone()
     with pytest_flops.count.watch(model) as watched:

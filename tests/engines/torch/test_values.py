@@ -47,7 +47,9 @@ def test_reading_a_computed_value_runs_the_model(name):
 
 @pytest.mark.parametrize("name", READS)
 def test_never_names_the_module_the_line_and_the_remedy(name):
-    with pytest.raises(FlopsError, match=r"(?s)0 needs a computed value.*test_values.py:\d+.*execute='auto'"):
+    with pytest.raises(
+        FlopsError, match=r"(?s)0 needs a computed value.*test_values.py:\d+.*execute='auto'"
+    ):
         pytest_flops.count.using(execute="never")(reader(READS[name]), X)
 
 

@@ -9,7 +9,12 @@ import pytest_flops
 from pytest_flops import count, spec
 from tests.engines.torch.reference import assert_counted_exactly, executed_matmul, matmul
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+}
 TEXT = {**SIZES, "vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 GROUPED = {**TEXT, "num_key_value_heads": 2, "head_dim": 8}
 EXPERTS = {**GROUPED, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -77,7 +82,7 @@ ZOO = {
         name: ("AutoModelForMaskedLM", TEXT, text)
         for name in ("bert", "roberta", "albert", "electra", "deberta-v2", "modernbert", "mpnet")
     },
-    "longformer": (BASE, {**TEXT, "attention_window": 4}, text),
+    "fnet": (BASE, TEXT, lambda: {"input_ids": text()["input_ids"]}),
     "t5": (SEQ2SEQ, T5, translation),
     "bart": (SEQ2SEQ, BART, translation),
     "pegasus": (SEQ2SEQ, BART, translation),
@@ -87,21 +92,42 @@ ZOO = {
     "gpt_oss": (CAUSAL, {**EXPERTS, "num_local_experts": 4}, text),
     "switch_transformers": (
         SEQ2SEQ,
-        {**T5, "num_decoder_layers": 2, "num_experts": 4, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+        {
+            **T5,
+            "num_decoder_layers": 2,
+            "num_experts": 4,
+            "num_sparse_encoder_layers": 1,
+            "num_sparse_decoder_layers": 1,
+        },
         translation,
     ),
     "mamba": (CAUSAL, MAMBA, text),
-    "mamba2": (CAUSAL, {**MAMBA, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8}, text),
+    "mamba2": (
+        CAUSAL,
+        {**MAMBA, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
+        text,
+    ),
     **{name: (BASE, VISION, image) for name in ("vit", "deit", "dinov2", "beit")},
-    "swin": (BASE, {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2}, image),
+    "swin": (
+        BASE,
+        {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2},
+        image,
+    ),
     "convnext": (BASE, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}, image),
     "resnet": (BASE, {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}, image),
     **{name: (BASE, SPEECH, audio) for name in ("wav2vec2", "hubert", "wavlm")},
     "whisper": (BASE, {**BART, "num_mel_bins": 8, "max_source_positions": 20}, spectrogram),
-    **{name: (BASE, {"text_config": TEXT, "vision_config": VISION}, captioned) for name in ("clip", "siglip")},
+    **{
+        name: (BASE, {"text_config": TEXT, "vision_config": VISION}, captioned)
+        for name in ("clip", "siglip")
+    },
     "llava": (
         "AutoModelForImageTextToText",
-        {"text_config": GROUPED, "vision_config": {**VISION, "patch_size": 16}, "image_token_index": 98},
+        {
+            "text_config": GROUPED,
+            "vision_config": {**VISION, "patch_size": 16},
+            "image_token_index": 98,
+        },
         interleaved,
     ),
 }
@@ -122,6 +148,7 @@ def test_architecture(name):
     assert_counted_exactly(report, model, **inputs)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant):
     model, inputs = build("llama", use_cache=False), text()
@@ -196,6 +223,8 @@ def test_losing_a_sliding_window_shows():
 def test_watching_generate():
     model = build("llama").eval()
     with pytest_flops.count.watch(model) as watched:
-        model.generate(torch.ones(1, 5).long(), min_new_tokens=3, max_new_tokens=3, logits_to_keep=0)
+        model.generate(
+            torch.ones(1, 5).long(), min_new_tokens=3, max_new_tokens=3, logits_to_keep=0
+        )
     expected = llama_flops(5, 25) + llama_flops(1, 6) + llama_flops(1, 7)
     assert (matmul(watched.report), watched.report.calls) == ((expected, None), 3)

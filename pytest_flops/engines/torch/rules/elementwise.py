@@ -75,6 +75,9 @@ def _index_put(call: Call) -> Work:
     return arithmetic_on(call[2]) if call["accumulate"] else FREE
 
 
+rule("_unsafe_masked_index_put_accumulate")(lambda call: arithmetic_on(call["values"]))
+
+
 def for_each(name: str, call: Call) -> Work:
     """The rule of the `_foreach_` operators, which optimizers use."""
     steps = {"addcmul": 2, "addcdiv": 2, "lerp": 3}.get(name, 1)

@@ -47,7 +47,7 @@ _RANDOM_BITS = """
 _TESTS_AND_SEARCHES = """
     all any _is_all_true _is_any_true equal allclose count_nonzero nonzero nonzero_static isin
     searchsorted bucketize _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
-    histc histogram bincount
+    histc histogram bincount _histogramdd_bin_edges _histogramdd_from_bin_cts hash_tensor
 """
 _SPARSE_AND_NESTED_LAYOUTS = """
     _to_dense _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _coalesce

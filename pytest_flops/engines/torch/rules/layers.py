@@ -53,7 +53,9 @@ def _forward(name: str, call: Call) -> Work:
 
 def _backward(name: str, call: Call) -> Work:
     # A reduced loss's gradient is a scalar, so the larger operand gives the size.
-    largest = max(filter(is_inexact, call.args[:2]), key=lambda tensor: tensor.numel(), default=None)
+    largest = max(
+        filter(is_inexact, call.args[:2]), key=lambda tensor: tensor.numel(), default=None
+    )
     return arithmetic_on(largest, FUSED[name].backward)
 
 
