@@ -75,6 +75,16 @@ def specs_in(value: Any) -> tuple[Spec, ...]:
     return tuple(map(describe, arrays_in(value)))
 
 
+def is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def holds_data(value: Any) -> bool:
+    """Whether there is an array that is no random key, and no part of a module."""
+    leaves = jax.tree.leaves(value, _is_graph)
+    return any(isinstance(leaf, ARRAYS) and not is_key(leaf.dtype) for leaf in leaves)
+
+
 class Packed:
     """Arrays are traced. All else stays static, and NNX objects keep what they share."""
 

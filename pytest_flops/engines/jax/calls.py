@@ -21,7 +21,7 @@ def record(tree: Tree, jaxpr: Any, marks: Marks, trips: Trips) -> None:
             node = tree.node(path, site.kind if site else "")
             if site is None or site.is_call:
                 node.calls += max(times // len(paths), min(times, 1))
-            if site is not None and path not in described and (site.is_call or site.inputs):
+            if site is not None and path not in described and (site.is_call or site.outputs):
                 described.add(path)
                 node.inputs, node.outputs = site.inputs, site.outputs
 

@@ -23,7 +23,14 @@ from pytest_flops.core.errors import FlopsError
 from pytest_flops.core.patching import Patches
 from pytest_flops.core.spec import Spec, describe
 from pytest_flops.engines.jax import private
-from pytest_flops.engines.jax.arguments import ARRAYS, arrays_in, dtype_of, is_inexact, is_nnx
+from pytest_flops.engines.jax.arguments import (
+    ARRAYS,
+    arrays_in,
+    dtype_of,
+    is_inexact,
+    is_key,
+    is_nnx,
+)
 from pytest_flops.engines.jax.marks import Declaration, label_of, labelled
 
 if TYPE_CHECKING:
@@ -132,7 +139,7 @@ def _without_gradient(array: Any) -> Any:
 def _carrier(operands: list[Any]) -> Any:
     total = lax.full((), 0, np.float32)
     for operand in operands:
-        if isinstance(operand, private.Tracer) and not _is_key(operand.dtype):
+        if isinstance(operand, private.Tracer) and not is_key(operand.dtype):
             real = (
                 lax.real(operand) if np.issubdtype(operand.dtype, np.complexfloating) else operand
             )
@@ -143,10 +150,6 @@ def _carrier(operands: list[Any]) -> Any:
         return lax.reshape(lax.cumsum(lax.reshape(lax.sin(total), (1,))), ())
 
 
-def _is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
-
-
 def _stand_in(rule: Rule, carrier: Any, output: Any) -> Any:
     if not isinstance(output, Spec | private.Tracer):
         return output
@@ -154,7 +157,7 @@ def _stand_in(rule: Rule, carrier: Any, output: Any) -> Any:
         dtype = dtype_of(output) if isinstance(output, Spec) else output.dtype
     except FlopsError as error:
         raise FlopsError(f"{rule} returned outputs that cannot be used. {error}") from None
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.split(jax.random.key(0), output.shape)
     number = carrier if is_inexact(output) else lax.stop_gradient(carrier)
     return lax.broadcast(lax.convert_element_type(number, dtype), output.shape)

@@ -86,6 +86,11 @@ def is_scope(entry: Any) -> bool:
 # Flax and Equinox
 
 
+def is_rehearsing() -> bool:
+    """linen's `scan` first runs its body under partial evaluation, and throws that trace away."""
+    return type(_core.trace_ctx.trace).__name__ == "JaxprTrace"
+
+
 def tell_jitted_siblings_apart(patches: Patches) -> None:
     """`nn.jit` would reuse one module's trace, with its path, for an equal sibling."""
 

@@ -15,7 +15,8 @@ from pytest_flops.core.declared import Rules
 from pytest_flops.core.options import Options
 from pytest_flops.core.patching import Patches
 from pytest_flops.core.tree import Tree
-from pytest_flops.engines.jax.arguments import specs_in
+from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax.arguments import holds_data, specs_in
 from pytest_flops.engines.jax.declared import Declared
 from pytest_flops.engines.jax.marks import Marks, Site
 from pytest_flops.engines.jax.rules import products
@@ -29,6 +30,7 @@ class Running(NamedTuple):
     module: Any
     method: str
     site: Site
+    is_rehearsal: bool
 
 
 class Session:
@@ -91,17 +93,15 @@ class Session:
             if rule is not None:
                 run = functools.partial(self.declared.call_module, rule, module, weights, run)
         is_same = outer is not None and outer.site.paths == paths
-        if paths is None or (
-            outer and is_same and (outer.module is module or method != outer.method)
-        ):
-            return run(*args, **kwargs)  # a helper method, or super().__call__
-        inputs = specs_in(arguments)
-        site = Site(paths, type(module).__name__, inputs, is_relative=is_relative)
-        site.is_call = method == "__call__" or bool(inputs)
+        if paths is None or (outer and is_same and _is_part_of(outer, module, method)):
+            return run(*args, **kwargs)
+        site = Site(paths, type(module).__name__, specs_in(arguments), is_relative=is_relative)
+        is_rehearsal = private.is_rehearsing() or (outer is not None and outer.is_rehearsal)
+        site.is_call = not is_rehearsal and (method == "__call__" or holds_data(arguments))
         if outer is not None and is_same:  # a lifted transform has cloned the module
             outer.site.is_call, outer.site.kind = False, site.kind
         self.tree.uses(type(module))
-        self.running.append(Running(module, method, site))
+        self.running.append(Running(module, method, site, is_rehearsal))
         try:
             with self.marks.scope(site):
                 jax.lax.iota_p.bind(**_MARKER)  # shows the call even if it does no work
@@ -110,6 +110,11 @@ class Session:
             self.running.pop()
         site.outputs = specs_in(result)
         return result
+
+
+def _is_part_of(outer: Running, module: Any, method: str) -> bool:
+    """Whether this is `super()` or a helper method, given that the paths are the same."""
+    return outer.module is module if method == outer.method else method != "__call__"
 
 
 _MARKER: dict[str, Any] = {

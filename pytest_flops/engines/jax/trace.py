@@ -103,7 +103,10 @@ class _Call:
         self.results = _traced(arrays_in(output))
         for label, arg in labelled.items():
             old = set(map(id, before[label]))
-            stored = _traced(array for array in arrays_in(arg) if id(array) not in old)
+            try:
+                stored = _traced(array for array in arrays_in(arg) if id(array) not in old)
+            except ValueError:  # Equinox's State cannot be read once it has been used
+                continue
             self.results += stored
             # An NNX model, optimizer or random stream is meant to be updated.
             if stored and options.setup is None and not is_nnx(arg, "Pytree"):

@@ -34,6 +34,7 @@ _RULES: dict[Any, Callable[[Call], Fused | None]] = {
     _aten.tensordot.default: products.tensordot,
     _aten.linalg_vecdot.default: products.vecdot,
     **_RECURRENT,
+    **dict.fromkeys(private.linear_cross_entropy_operators(), products.linear_cross_entropy),
 }
 
 

@@ -48,6 +48,7 @@ class CountingMode(private.DispatchMode):
         operator = self._operators[id(func)] = operator_of(func)
         if (
             operator.is_composite
+            or composites.handles(func)
             or operator.name in ("_linalg_check_errors", "_nested_tensor_from_mask")
             or operator.name in known_indices.HANDLERS
             or operator.qualified_name in self._session.declared.operators
@@ -67,6 +68,9 @@ class CountingMode(private.DispatchMode):
             with self:
                 run = functools.partial(private.decompose, operator.func)
                 return composites.call(operator.func, run, *args, **kwargs)
+        if composites.handles(operator.func) and not (operator.is_composite or frame.muted):
+            with self:
+                return composites.call(operator.func, operator.func, *args, **kwargs)
         if operator.name == "_linalg_check_errors" and session.has_placeholders:
             return None  # a matrix of zeros is singular, and that is no fault of the model
         if operator.name == "_nested_tensor_from_mask":

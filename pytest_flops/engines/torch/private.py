@@ -102,6 +102,12 @@ def _with_keys(around: Any, original: Any, keys: Any, /, *args: Any, **kwargs: A
     return around(functools.partial(original, keys), *args, **kwargs)
 
 
+def linear_cross_entropy_operators() -> list[Any]:
+    importlib.import_module("torch.nn.modules.linear_cross_entropy")
+    names = (f"_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction"))
+    return [getattr(torch.ops.torch_nn, name).default for name in names]
+
+
 # Autograd
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr

@@ -62,7 +62,10 @@ def test_a_declared_call_follows_the_transforms():
 
 def test_a_primitives_parameters_go_to_a_rule_that_asks():
     costs = {kernel_p: lambda x, block: Cost(block, outputs=x)}
-    assert count.using(costs=costs, backward=False)(lambda x: kernel_p.bind(x, block=8), X).forward == 8
+    assert (
+        count.using(costs=costs, backward=False)(lambda x: kernel_p.bind(x, block=8), X).forward
+        == 8
+    )
 
 
 class LinenKernel(nn.Module):
@@ -92,7 +95,10 @@ def test_module_classes(kind, model):
 
 def test_a_declared_first_layer_has_a_gradient_for_its_own_weights():
     for kind, model in ((nn.Dense, linen.Block()), (nnx.Linear, nnx.Sequential(linear()))):
-        assert matmul(count.using(costs={kind: lambda m, x: cost(x)})(model, X)) == (FORWARD, BACKWARD)
+        assert matmul(count.using(costs={kind: lambda m, x: cost(x)})(model, X)) == (
+            FORWARD,
+            BACKWARD,
+        )
 
 
 def test_a_lifted_class_is_declared_for_each_step():

@@ -34,7 +34,9 @@ def in_turn(layers, x, wrap=lambda layer: layer):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda f: f(), eqx.filter_eval_shape, lambda f: eqx.filter_jit(f())], ids=["real", "abstract", "jit"]
+    "make",
+    [lambda f: f(), eqx.filter_eval_shape, lambda f: eqx.filter_jit(f())],
+    ids=["real", "abstract", "jit"],
 )
 def test_paths_and_parameters(make):
     report = count(make(lambda: Call(in_turn, [linear(), linear()])), X)
@@ -63,7 +65,11 @@ def test_scanned_layers():
 
 def test_a_shared_module():
     report = count(Call(in_turn, [linear()] * 2), X)
-    assert (matmul(report["parts.0"]), report["parts.0"].calls, report.params) == ((2 * U, 3 * U), 2, 256)
+    assert (matmul(report["parts.0"]), report["parts.0"].calls, report.params) == (
+        (2 * U, 3 * U),
+        2,
+        256,
+    )
 
 
 def test_attention_and_state():

@@ -39,7 +39,12 @@ def stack(step=Step, length=12):
 def test_scanned_layers():
     report = count(Call(lambda m, x: stack()(name="layers")(x, None)[0]), X)
     assert matmul(report) == matmul(report["layers.block.dense"]) == (12 * U, 24 * U)
-    assert [report[p].calls for p in ("", "layers", "layers.block", "layers.Dropout_0")] == [1, 12, 12, 12]
+    assert [report[p].calls for p in ("", "layers", "layers.block", "layers.Dropout_0")] == [
+        1,
+        12,
+        12,
+        12,
+    ]
     assert report["layers.block.dense"].params == report.params == 12 * WIDTH**2
 
 
@@ -104,7 +109,11 @@ class Coder(nn.Module):
 
 def test_setup_modules_and_other_methods():
     report = count(Coder(), X)
-    assert [matmul(report[p]) for p in ("layers_0", "layers_1", "table")] == [(U, U), (U, 2 * U), (U, 2 * U)]
+    assert [matmul(report[p]) for p in ("layers_0", "layers_1", "table")] == [
+        (U, U),
+        (U, 2 * U),
+        (U, 2 * U),
+    ]
     assert (report.calls, report["table"].calls) == (1, 1)
     for encoded in (count.using(method="encode")(Coder(), X), count(Coder().encode, X)):
         assert (matmul(encoded), matmul(encoded["layers_0"])) == ((U, U), (U, U))
@@ -128,7 +137,9 @@ def test_a_model_applied_inside_belongs_to_its_caller():
     assert matmul(report["layers_1"]) == (U, U)
 
 
-@pytest.mark.parametrize(("wrapper", "options"), [(nn.WeightNorm, {}), (nn.SpectralNorm, {"update_stats": True})])
+@pytest.mark.parametrize(
+    ("wrapper", "options"), [(nn.WeightNorm, {}), (nn.SpectralNorm, {"update_stats": True})]
+)
 def test_normalised_weights(wrapper, options):
     report = count(Call(lambda m, x: wrapper(dense(name="inner"), name="norm")(x, **options)), X)
     assert (matmul(report["inner"]), report["inner"].calls, report.uncounted) == ((U, U), 1, [])
@@ -149,7 +160,9 @@ def test_state_streams_and_partitioning_need_no_help():
 
     report = count(Call(forward), X, train=True)
     assert (matmul(report), report.params) == ((2 * U, U), WIDTH**2 + 2 * WIDTH)
-    assert report["BatchNorm_0"].forward > count(Call(forward), X, train=False)["BatchNorm_0"].forward
+    assert (
+        report["BatchNorm_0"].forward > count(Call(forward), X, train=False)["BatchNorm_0"].forward
+    )
 
 
 def test_given_variables_bound_modules_and_apply():
@@ -170,7 +183,9 @@ def test_a_lifted_custom_gradient():
         def plain(block, x):
             return block(x)
 
-        rule = nn.custom_vjp(plain, lambda block, x: nn.vjp(plain, block, x), lambda pull, g: pull(g))
+        rule = nn.custom_vjp(
+            plain, lambda block, x: nn.vjp(plain, block, x), lambda pull, g: pull(g)
+        )
         return rule(Block(name="block"), x)
 
     assert matmul(count(Call(forward), X)["block.dense"]) == (U, U)

@@ -55,13 +55,20 @@ def test_scanned_layers(make):
     report = count(make(lambda: Call(lambda m, x: scan(m.layers, x), layers=stacked(12))), X)
     inner = report["layers.dense"]
     assert matmul(report) == matmul(inner) == (12 * U, 24 * U)
-    assert (inner.calls, inner.params, inner.inputs, inner.outputs) == (12, 12 * WIDTH**2, (X,), (X,))
+    assert (inner.calls, inner.params, inner.inputs, inner.outputs) == (
+        12,
+        12 * WIDTH**2,
+        (X,),
+        (X,),
+    )
 
 
 def test_mapped_and_repeated_children():
     mapped = Call(lambda m, x: nnx.vmap(apply, in_axes=(0, None))(m.child, x), child=stacked(3))
     repeated = Call(lambda m, x: [m.child(x) for _ in range(3)], child=Block())
-    assert matmul(count(mapped, X)["child"]) == matmul(count(repeated, X)["child"]) == (3 * U, 3 * U)
+    assert (
+        matmul(count(mapped, X)["child"]) == matmul(count(repeated, X)["child"]) == (3 * U, 3 * U)
+    )
 
 
 @pytest.mark.parametrize(("transform", "redone"), [(nnx.jit, 0), (nnx.remat, 1), (jax.jit, 0)])
@@ -154,7 +161,13 @@ def test_the_model_is_left_as_it_was(fails):
 
     def state():
         leaves = list(map(id, jax.tree.leaves(nnx.state(model))))
-        return leaves, list(vars(model)), list(vars(model.block)), dict(vars(Block)), list(model.log)
+        return (
+            leaves,
+            list(vars(model)),
+            list(vars(model.block)),
+            dict(vars(Block)),
+            list(model.log),
+        )
 
     before = state()
     if fails:

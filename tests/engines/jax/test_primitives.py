@@ -29,7 +29,11 @@ PRODUCTS = {
         [(7, 2, 3, 8), (7, 5, 3, 3)],
         7 * 2 * 4 * 45,
     ),
-    "transposed": (lambda x, w: lax.conv_transpose(x, w, (2,), "SAME"), [(2, 6, 3), (4, 3, 5)], 720),
+    "transposed": (
+        lambda x, w: lax.conv_transpose(x, w, (2,), "SAME"),
+        [(2, 6, 3), (4, 3, 5)],
+        720,
+    ),
 }
 
 
@@ -48,7 +52,10 @@ def test_ragged_product_meets_one_expert():
 
 @pytest.mark.parametrize(("dtype", "each"), [("complex64", 8), ("int8", 2), ("bfloat16", 2)])
 def test_dtypes(dtype, each):
-    assert count(jnp.matmul, spec(3, 4, dtype=dtype), spec(4, 5, dtype=dtype)).matmul.forward == 60 * each
+    assert (
+        count(jnp.matmul, spec(3, 4, dtype=dtype), spec(4, 5, dtype=dtype)).matmul.forward
+        == 60 * each
+    )
 
 
 def test_sparse_counts_stored_values():
@@ -103,10 +110,14 @@ def _takes_one_array(function):
 def test_functions_of_one_array_are_counted_whole(module):
     names = [name for name in dir(module) if name[0] != "_"]
     functions = [getattr(module, name) for name in names]
-    functions = [f for f in functions if callable(f) and not inspect.isclass(f) and _takes_one_array(f)]
+    functions = [
+        f for f in functions if callable(f) and not inspect.isclass(f) and _takes_one_array(f)
+    ]
     counter = count.using(framework="jax", backward=module is jax.nn)
     assert len(functions) > 10
-    assert [item for function in functions for item in counter(function, spec(4, 4)).uncounted] == []
+    assert [
+        item for function in functions for item in counter(function, spec(4, 4)).uncounted
+    ] == []
 
 
 LAYERS = {

@@ -70,7 +70,9 @@ def test_while_loop_without_trips_counts_one_and_says_so():
 
 
 def test_a_loop_of_integer_work_hides_nothing():
-    report = count(lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0), spec(dtype="int32"))
+    report = count(
+        lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0), spec(dtype="int32")
+    )
     assert (report.total, report.uncounted) == (0, [])
 
 
@@ -119,7 +121,13 @@ def blocked(w, x, name=None):
     estimate = pl.CostEstimate(flops=1, transcendentals=0, bytes_accessed=0)
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return pl.pallas_call(
-        product_kernel, shape, grid=(ROWS,), in_specs=[whole, row], out_specs=row, cost_estimate=estimate, name=name
+        product_kernel,
+        shape,
+        grid=(ROWS,),
+        in_specs=[whole, row],
+        out_specs=row,
+        cost_estimate=estimate,
+        name=name,
     )(w, x)
 
 
@@ -142,7 +150,10 @@ def test_unused_and_stopped_work():
 
 def test_work_done_only_for_the_gradient_is_backward():
     report = count(jnp.sin, X)
-    assert (report.forward, report.backward) == (ROWS * WIDTH, 2 * ROWS * WIDTH)  # a cosine and a product
+    assert (report.forward, report.backward) == (
+        ROWS * WIDTH,
+        2 * ROWS * WIDTH,
+    )  # a cosine and a product
 
 
 _custom = Primitive("custom_kernel")
@@ -159,7 +170,9 @@ HIDDEN = {
 def test_hidden_work_is_listed(op):
     with pytest.warns(UncountedWarning, match=op):
         report = forward_only(jax.jit(jax.named_scope("part")(HIDDEN[op])), X)
-    assert [(item.op, item.module, item.hidden) for item in report.uncounted] == [(op, "part", True)]
+    assert [(item.op, item.module, item.hidden) for item in report.uncounted] == [
+        (op, "part", True)
+    ]
 
 
 def test_printing_hides_nothing():
@@ -177,7 +190,10 @@ def test_named_scopes_give_paths_and_argnums_the_parameters():
 
     report = count.using(argnums=1)(network, X, {"first": W, "second": W})
     assert list(report.modules) == ["", "first", "first.dense", "second", "second.dense"]
-    assert (matmul(report["first.dense"]), matmul(report["second.dense"])) == ((U, U), (2 * U, 4 * U))
+    assert (matmul(report["first.dense"]), matmul(report["second.dense"])) == (
+        (U, U),
+        (2 * U, 4 * U),
+    )
     assert (report["second.dense"].calls, report["second"].params, report.params) == (2, 256, 512)
     with pytest.raises(FlopsError, match="argnums=2"):
         count.using(argnums=2)(network, X, {})
@@ -199,7 +215,9 @@ def test_only_arrays_are_traced():
         return [array @ w for array in x.values() for _ in range(repeats)]
 
     shape = ROWS, WIDTH
-    arrays = dict(enumerate([X, np.ones(shape), jnp.ones(shape), jax.ShapeDtypeStruct(shape, "float32")]))
+    arrays = dict(
+        enumerate([X, np.ones(shape), jnp.ones(shape), jax.ShapeDtypeStruct(shape, "float32")])
+    )
     static = {"speed": mode.fast, "name": "a", "nothing": None, "empty": {}}
     assert count(function, W, arrays, 2, [True, 0.5], **static).matmul.forward == 8 * U
 

@@ -89,21 +89,6 @@ def _linear(call: Call) -> Fused:
     return each_operand(work, call[0], call[1], extra=call.out.numel() * (call[2] is not None))
 
 
-@rule("""
-    torch_nn::_linear_cross_entropy_batch_chunked
-    torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
-""")
-def _linear_cross_entropy(call: Call) -> Fused:
-    """As the linear layer and the loss that it fuses."""
-    logits = math.prod(call[0].shape[:-1]) * call[1].shape[0]
-    work, softmax = formulas.product(logits, call[0].shape[-1]), formulas.FUSED["log_softmax"]
-    return Fused(
-        work.plus(formulas.elementwise(logits, softmax.forward)),
-        (call[0], call[1]),
-        lambda *needs: work.times(sum(needs)).plus(formulas.elementwise(logits, softmax.backward)),
-    )
-
-
 @rule("_trilinear")
 def _bilinear(call: Call) -> Fused:
     """`nn.Bilinear`: the first input meets the weight, and the result meets the second input."""
@@ -116,6 +101,17 @@ def _bilinear(call: Call) -> Fused:
         return inner.times(for_first + for_weight).plus(outer.times(through_inner + for_second))
 
     return Fused(inner.plus(outer), (first, weight, second), backward)
+
+
+def linear_cross_entropy(call: Call) -> Fused:
+    """As the linear layer and the loss that it fuses."""
+    logits = math.prod(call[0].shape[:-1]) * call[1].shape[0]
+    work, softmax = formulas.product(logits, call[0].shape[-1]), formulas.FUSED["log_softmax"]
+    return Fused(
+        work.plus(formulas.elementwise(logits, softmax.forward)),
+        (call[0], call[1]),
+        lambda *needs: work.times(sum(needs)).plus(formulas.elementwise(logits, softmax.backward)),
+    )
 
 
 # PyTorch spells some cases of the next three as elementwise work, and some outer products as
