@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import re
 import sys
 import types
@@ -129,8 +130,8 @@ class _FrameworkObject(metaclass=_AnyFrameworks):
 
 
 def _infer(model: Any, arguments: Any) -> str:
-    """From the model, else its arguments, else what it refers to, else what is imported."""
-    for evidence in ([getattr(model, "__self__", None), model], arguments, list(_referents(model))):
+    """From the model, its arguments, what it refers to, its file's imports, or the process's."""
+    for evidence in _evidence(model, arguments):
         found = set(map(_framework_of, nest.leaves(evidence, _FrameworkObject)))
         if len(found) == 1:
             return str(found.pop())
@@ -147,6 +148,13 @@ def _infer(model: Any, arguments: Any) -> str:
         f"Nothing shows whether {getattr(model, '__name__', type(model).__name__)} is PyTorch or "
         "JAX code. Say which: .using(framework='torch') or .using(framework='jax')."
     )
+
+
+def _evidence(model: Any, arguments: Any) -> Iterator[Any]:
+    yield [getattr(model, "__self__", None), model]
+    yield arguments
+    yield list(_referents(model))
+    yield [item for item in getattr(model, "__globals__", {}).values() if inspect.ismodule(item)]
 
 
 def _referents(function: Any, depth: int = 2) -> Iterator[Any]:

@@ -51,7 +51,6 @@ class Checker:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         if IS_FOLLOWED not in item.stash:
             return (yield)
         _forget(item)  # pytest-rerunfailures runs the same item again
@@ -60,7 +59,6 @@ class Checker:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         try:
             yield
         finally:

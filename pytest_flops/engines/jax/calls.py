@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from pytest_flops.core.tree import Tree
+from pytest_flops.core.tree import Tree, parent_path
 from pytest_flops.engines.jax import private
 from pytest_flops.engines.jax.bodies import Trips, bodies_of
 from pytest_flops.engines.jax.marks import Context, Marks, Opening
@@ -16,14 +16,20 @@ from pytest_flops.engines.jax.marks import Context, Marks, Opening
 
 def record(tree: Tree, jaxpr: Any, marks: Marks, trips: Trips) -> None:
     described = set()
+    first_use: dict[str, int] = {}
     for (_, paths, site), times in _openings(jaxpr, Context(), marks, trips).items():
         for path in paths:
             node = tree.node(path, site.kind if site else "")
+            above = path
+            while above and above not in first_use:
+                first_use[above], above = len(first_use), parent_path(above)
             if site is None or site.is_call:
                 node.calls += max(times // len(paths), min(times, 1))
             if site is not None and path not in described and (site.is_call or site.outputs):
                 described.add(path)
                 node.inputs, node.outputs = site.inputs, site.outputs
+    for node in tree.nodes.values():  # NNX keeps attributes in the order of their names
+        node.children.sort(key=lambda child: first_use.get(child.path, len(first_use)))
 
 
 def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter[Opening]:

@@ -1,0 +1,1 @@
+"""`make bench`: accuracy, speed and memory beside other counters, in one run."""
