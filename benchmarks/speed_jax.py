@@ -28,7 +28,7 @@ class LinenBlock(nn.Module):
 
 
 class NnxBlock(nnx.Module):
-    """Not with nnx.MultiHeadAttention, on which nnx.tabulate raises."""
+    """Not with nnx.MultiHeadAttention, on which nnx.tabulate raises with both flags."""
 
     def __init__(self, width, rngs):
         self.norms = nnx.List(nnx.LayerNorm(width, rngs=rngs) for _ in range(2))

@@ -155,6 +155,9 @@ class Rules:
             if target not in busy
         }
 
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         token = _in_force.set(self._given)

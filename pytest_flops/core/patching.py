@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_flops.core.errors import ArgumentError
@@ -82,6 +83,18 @@ def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callabl
         return around(original, *args, **kwargs)
 
     return wrapper
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A count makes many small objects and little garbage, so collecting it only costs time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> list[tuple[str, Any]]:

@@ -57,6 +57,7 @@ class Session:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with patching.LOCK, self.patches as patches, _TRACE_KEY(self._key), jax.disable_jit(False):
+            patches.enter_context(patching.collector_paused())
             patches.callback(_active.reset, _active.set(self))
             patches.enter_context(self.rules.in_force())
             self.declared.install(patches)

@@ -64,11 +64,13 @@ def call(op: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         return run()  # the arguments are wrong, and PyTorch says best how
     if cost is None:
         return run()
-    if op in _RECURRENT and not session.executes:
-        tensors = nest.leaves(cost.operands, torch.Tensor)
-        if any(map(session.values.form_of, tensors)):  # unrolling would take a step at a time
-            run = functools.partial(stand_in, _recurrent_outputs(arguments), cost.operands)
-    return session.ledger.run_fused(operator.name, cost, run)
+    tensors = nest.leaves(cost.operands, torch.Tensor)
+    if session.planner is None or not any(map(session.values.form_of, tensors)):
+        return session.ledger.run_fused(operator.name, cost, run)
+    if op in _RECURRENT:  # unrolling would take a step at a time
+        run = functools.partial(stand_in, _recurrent_outputs(arguments), cost.operands)
+    with session.planner.frugal():
+        return session.ledger.run_fused(operator.name, cost, run)
 
 
 def _recurrent_outputs(arguments: Call) -> tuple[Form, ...]:

@@ -30,6 +30,8 @@ class CountingMode(private.DispatchMode):
         self._planner = planner
         self._operators: dict[int, Operator] = {}
         self._special: set[int] = set()
+        # A declared call's backward pass is charged at its first operator, which may be a reshape.
+        self._may_skip_reshapes = not session.declared.rules
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -37,12 +39,15 @@ class CountingMode(private.DispatchMode):
             return NotImplemented  # that subclass unwraps itself, and we see what it runs
         operator = self._operators.get(id(func)) or self._learn(func)
         kwargs = kwargs or {}
+        if id(func) in self._special:
+            return self._dispatch_special(operator, self._frame(args), args, kwargs)
+        return self._dispatch(operator, args, kwargs)
+
+    def _frame(self, args: Any) -> Frame:
         frame = self._ledger.here()
         if frame is not self._ledger.marked and makes_node(args):
             self._ledger.claim_new_node(frame)
-        if id(func) in self._special:
-            return self._dispatch_special(operator, frame, args, kwargs)
-        return self._dispatch(operator, frame, args, kwargs)
+        return frame
 
     def _learn(self, func: Any) -> Operator:
         operator = self._operators[id(func)] = operator_of(func)
@@ -79,15 +84,22 @@ class CountingMode(private.DispatchMode):
             args, result = known_indices.HANDLERS[operator.name](session.values, args)
             if result is not None:
                 return result
-        return self._dispatch(operator, frame, args, kwargs)
+        return self._dispatch(operator, args, kwargs)
 
-    def _dispatch(self, operator: Operator, frame: Frame, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
         if self._planner is None:
-            return self._run(operator, frame, args, kwargs)
+            return self._run(operator, self._frame(args), args, kwargs)
         if kwargs and getattr(kwargs.get("device"), "type", None) == "meta":
             kwargs = {**kwargs, "device": CPU}  # taken from a weight that is on the meta device
         plan, tensors = self._planner.plan(operator, args, kwargs)
+        if (
+            plan.free_result is not None
+            and self._may_skip_reshapes
+            and not torch.is_inference_mode_enabled()
+        ):
+            return plan.free_result.tensor()  # half of a model's operators
+        frame = self._frame(args)
         if plan.runs:
             return self._run(operator, frame, self._planner.real_arguments(operator, args), kwargs)
         if plan.written:

@@ -32,6 +32,7 @@ class Operator:
     is_builtin: bool
     is_composite: bool
     is_view: bool
+    is_pointwise: bool
     reads_values: bool
 
     def call(self, args: Any, kwargs: dict[str, Any], result: Any = None) -> Call:
@@ -71,6 +72,7 @@ def operator_of(func: Any) -> Operator:
         is_composite=private.has_kernel(func, "CompositeImplicitAutograd")
         and not private.has_kernel(func, "CPU"),
         is_view=is_view,
+        is_pointwise=func.namespace == "aten" and torch.Tag.pointwise in func.tags,
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
         ),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from pytest_flops.core import nest
-from pytest_flops.core.formulas import Work
+from pytest_flops.core.formulas import FREE, Work
 from pytest_flops.engines.torch import private, shapes
 from pytest_flops.engines.torch.operators import Operator
 from pytest_flops.engines.torch.rules.registry import is_plain, is_sparse
@@ -28,6 +30,7 @@ _FACTORIES = {
     **dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), 2048),
     **dict.fromkeys(("rand_like", "randn_like", "randint_like"), 2048),
 }
+_RESHAPES = frozenset({"view", "_unsafe_view", "t", "transpose", "permute", "slice", "unsqueeze"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,7 @@ class Plan:
     work: Work | None = None  # None if the rule must see each call
     written: tuple[tuple[int, Form], ...] = ()
     runs: bool = False
+    free_result: Form | None = None  # set for a mere reshape, whose owner does not matter
 
 
 RUN = Plan(runs=True)
@@ -53,11 +57,21 @@ class Planner:
         self._values = values
         self._limit = limit
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._is_frugal = False
+
+    @contextlib.contextmanager
+    def frugal(self) -> Iterator[None]:
+        """For a block whose tensors nobody can read or keep, so that none need be real."""
+        before, self._is_frugal = self._is_frugal, True
+        try:
+            yield
+        finally:
+            self._is_frugal = before
 
     def plan(self, operator: Operator, args: Any, kwargs: Any) -> tuple[Plan, list[torch.Tensor]]:
         """The plan for a call, and its tensor operands."""
         tensors: list[torch.Tensor] = []
-        key: list[Any] = [id(operator)]
+        key: list[Any] = [id(operator), self._is_frugal]
         self._describe(args, key, tensors)
         if kwargs:
             key.extend(kwargs)
@@ -98,7 +112,8 @@ class Planner:
             is_weight = isinstance(tensors[0], torch.nn.Parameter) and unknown
             if not is_weight and not any(map(_has_no_storage, tensors)):
                 return RUN  # a view of a stale tensor is stale by its storage
-        is_cheap = operator.is_builtin and shapes.size_bound(args) <= _CHEAP_ELEMENTS
+        bound = shapes.size_bound(args) * shapes.size_bound(kwargs.values())
+        is_cheap = operator.is_builtin and bound <= (1 if self._is_frugal else _CHEAP_ELEMENTS)
         if not unknown and (is_cheap or operator.reads_values):
             return RUN
         deferred = operator.name in _FACTORIES or all(form.deferred for form in unknown)
@@ -112,7 +127,7 @@ class Planner:
             name = operator.name.replace("_local_scalar_dense", "item")
             self._values.require(f"{name}()", deferred)
         cost = operator.rule and operator.rule(operator.call(args, kwargs, result))
-        if self._is_worth_running(operator, bool(unknown), result, cost):
+        if not self._is_frugal and self._is_worth_running(operator, bool(unknown), result, cost):
             return RUN
         device = kwargs.get("device") or _device_of(tensors)
         positions = {id(twin): position for position, twin in enumerate(twins)}
@@ -124,7 +139,7 @@ class Planner:
                 return Operand(position)
             return Form.of(tensor, device, deferred)
 
-        return Plan(
+        plan = Plan(
             nest.mapped(output, result, torch.Tensor),
             cost if isinstance(cost, Work) and not any(map(is_sparse, tensors)) else None,
             tuple(
@@ -133,6 +148,9 @@ class Planner:
                 if id(tensor) in written
             ),
         )
+        if plan.work is FREE and type(plan.result) is Form and operator.name in _RESHAPES:
+            plan.free_result = plan.result
+        return plan
 
     def _is_worth_running(self, operator: Operator, unknown: bool, result: Any, cost: Any) -> bool:
         """Real results are kept real if they are cheap: they may be read, or cached for later."""

@@ -57,7 +57,8 @@ class Session:
         self.inputs = Inputs(options, limit, self.device)
         self.declared = Declared(self, Rules(options.costs, root))
         self.modules = Modules(self, root)
-        self._mode = CountingMode(self, None if self.executes else Planner(self.values, int(limit)))
+        self.planner = None if self.executes else Planner(self.values, int(limit))
+        self._mode = CountingMode(self, self.planner)
 
     @property
     def has_placeholders(self) -> bool:
@@ -96,6 +97,8 @@ class Session:
         """Whatever the block does to the model, its arguments or the random state is undone."""
         assert self.journal is not None
         with patching.LOCK, self.paused(), Patches() as stack:
+            if self.can_hold_more:  # so no real tensor is large
+                stack.enter_context(patching.collector_paused())
             stack.enter_context(randomness.seeded())
             stack.enter_context(_seeded(self.device))
             stack.callback(self.inputs.restore)

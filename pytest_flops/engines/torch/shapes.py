@@ -68,8 +68,42 @@ def _run_on(device: str, operator: Operator, args: Any, kwargs: Any) -> tuple[li
     for unusable in ("pin_memory", "generator"):
         if kwargs.get(unusable):
             kwargs[unusable] = None
-    ours = _OWN_KERNELS.get(operator.name) if device == "meta" else None
+    if device == "meta" and operator.is_pointwise and _is_plainly_laid_out(twins, kwargs):
+        return twins, _pointwise(operator, twins, args, kwargs)
+    is_functional = not operator.written and "dtype" not in str(operator.func)
+    ours = _OWN_KERNELS.get(operator.name) if device == "meta" and is_functional else None
     return twins, ours(operator.call(args, kwargs)) if ours else operator.func(*args, **kwargs)
+
+
+def _is_plainly_laid_out(tensors: list[Any], kwargs: dict[str, Any]) -> bool:
+    is_simple = bool(tensors) and all(type(item) in nest.ATOMS for item in kwargs.values())
+    return is_simple and all(tensor.is_contiguous() for tensor in tensors)
+
+
+def _pointwise(operator: Operator, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+    """The dtype comes from a real call on single elements: the meta kernels are slow Python."""
+    shape = torch.broadcast_tensors(*tensors)[0].shape
+    samples = [
+        torch.ones((1,) * arg.ndim, dtype=arg.dtype, device="cpu")
+        if isinstance(arg, torch.Tensor)
+        else arg
+        for arg in args
+    ]
+    try:
+        sample = operator.func(*samples, **kwargs)
+    except RuntimeError:  # perhaps only the CPU lacks this dtype
+        sample = None
+    if sample is samples[0] and shape == args[0].shape:
+        return args[0]
+    if operator.written or not isinstance(sample, torch.Tensor):
+        return operator.func(*args, **kwargs)
+    return torch.empty(shape, dtype=sample.dtype, device="meta")
+
+
+def _addmm(call: Call) -> Any:
+    product = torch.mm(call[1], call[2])
+    call[0].expand(product.shape)  # raises if it does not fit
+    return product
 
 
 def _grouped_product(call: Call) -> Any:
@@ -79,10 +113,6 @@ def _grouped_product(call: Call) -> Any:
     if left.ndim == right.ndim:
         shape = (left if left.ndim == 3 else call["offs"]).shape[:1] + shape
     return torch.empty(shape, dtype=call["out_dtype"] or left.dtype, device="meta")
-
-
-def _sparse_addmm(call: Call) -> Any:
-    return torch.addmm(call[0], call[1], call[2])
 
 
 def _ctc_loss(call: Call) -> Any:
@@ -99,7 +129,8 @@ def _margin_loss(call: Call) -> Any:
 
 _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_grouped_mm": _grouped_product,
-    "_sparse_addmm": _sparse_addmm,
+    "addmm": _addmm,
+    "_sparse_addmm": _addmm,
     "_ctc_loss": _ctc_loss,
     "multi_margin_loss": _margin_loss,
     "multi_margin_loss_backward": lambda call: torch.empty_like(call["self"]),
