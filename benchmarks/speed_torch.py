@@ -68,8 +68,10 @@ def gpt2():
 
 
 def llama_7b():
-    _, taken = ours(tiny_llama(), 8), ours(llama(), 2048)
-    _, theirs = flop_counter_mode(tiny_llama(), 8), flop_counter_mode(llama(), 2048)
+    """The best of five turns each, on new models: these runs are short enough for noise to show."""
+    ours(tiny_llama(), 8), flop_counter_mode(tiny_llama(), 8)
+    turns = [(ours(llama(), 2048), flop_counter_mode(llama(), 2048)) for _ in range(5)]
+    taken, theirs = map(min, zip(*turns, strict=True))
     return [race("Llama 7B, 2,048 tokens", taken, "FlopCounterMode, meta device", theirs, 5)]
 
 

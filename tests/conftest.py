@@ -1,8 +1,13 @@
 """Tests that need a framework are left out where it is not installed."""
 
 import importlib.util
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.project", "tests.engines.torch.reference")
+from tests.project import Project  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -25,3 +30,13 @@ _NEEDS = {
 collect_ignore = [
     path for path, packages in _NEEDS.items() if not all(map(importlib.util.find_spec, packages))
 ]
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    # A test file that is rewritten within a second, at the same size, would run from its cache.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return Project(pytester)

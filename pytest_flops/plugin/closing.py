@@ -16,7 +16,7 @@ from pytest_flops.plugin.maintenance import Maintenance
 from pytest_flops.plugin.naming import UPDATE_FLAG, shown
 from pytest_flops.plugin.options import Settings
 from pytest_flops.plugin.recorder import Outcome
-from pytest_flops.render import reports
+from pytest_flops.render.reports import render, tables
 
 _COLOURS = {"error": {"red": True}, "note": {"yellow": True}, "info": {}}
 
@@ -90,7 +90,7 @@ class Closing:
     def _write_report(self, kind: str, path: Path) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            text = reports.render(kind, self._results)
+            text = render(kind, self._results)
             path.write_text(text, "utf-8", errors="backslashreplace", newline="\n")
         except OSError as error:
             self._say("error", f"The {kind} report could not be written: {error}")
@@ -103,7 +103,7 @@ class Closing:
             terminal.section("flops")
         if wants_tables:
             width = self._config.get_terminal_writer().fullwidth
-            for line in reports.tables(self._results, width).split("\n"):
+            for line in tables(self._results, width).split("\n"):
                 terminal.line(line)
         for level, text in self._lines:
             terminal.line(text, **_COLOURS[level])

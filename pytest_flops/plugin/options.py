@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_flops.core.errors import ArgumentError, did_you_mean
-from pytest_flops.gate.layout import FOLDER
+from pytest_flops.core.layout import FOLDER
 
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
 # Each key's help, and the types that it may have: pytest's native TOML table does not convert.

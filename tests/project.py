@@ -1,0 +1,67 @@
+"""A user's project under `pytester`, on the fake engine."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from tests import fake_engine
+
+UPDATE, PRUNE = "--flops-update-baseline", "--flops-prune"
+PRELUDE = "import os, unittest, pytest\nfrom pytest_flops import spec\nbudget = pytest.mark.flops_budget\n"
+
+
+class Project:
+    def __init__(self, pytester):
+        self.pytester, self.path = pytester, pytester.path
+        pytester.makeconftest(Path(fake_engine.__file__).read_text())
+        pytester.makeini("[pytest]")
+
+    def write(self, source, file="test_a.py"):
+        path = self.path / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(PRELUDE + textwrap.dedent(source), "utf-8")
+        return self
+
+    def measure(self, arguments, marker=""):
+        """One test with one measurement."""
+        return self.write(f"@budget({marker})\ndef test_m(flops):\n    flops({arguments})\n")
+
+    def run(self, *arguments, **options):
+        return self.pytester.runpytest_inprocess("-p", "pytest_flops.plugin", *arguments, **options)
+
+    def spawn(self, *arguments):
+        return self.pytester.runpytest_subprocess("-p", "pytest_flops.plugin", *arguments)
+
+    def record(self, *arguments):
+        assert self.run(UPDATE, *arguments).ret == 0
+        return self
+
+    def baseline(self, stem="test_a"):
+        return self.path / "__flops__" / f"{stem}.json"
+
+    def recorded(self, stem="test_a"):
+        """Each entry's forward FLOPs, by `test` or `test/name`."""
+        if not self.baseline(stem).exists():
+            return {}
+        tests = json.loads(self.baseline(stem).read_bytes())["tests"]
+        return {
+            test if name == "model" else f"{test}/{name}": entry["modules"][""]["forward"]
+            for test, measurements in tests.items()
+            for name, entry in measurements.items()
+        }
+
+
+def passes(result, *said):
+    result.assert_outcomes(passed=1)
+    assert result.ret == 0
+    says(result, *said)
+
+
+def fails(result, *said):
+    result.assert_outcomes(failed=1)
+    says(result, *said)
+
+
+def says(result, *texts):
+    output = " ".join(f"{result.stdout}\n{result.stderr}".split())
+    assert [text for text in texts if text not in output] == []
