@@ -89,7 +89,7 @@ def _ini(config: pytest.Config, key: str) -> Any:
     for other_type in (*types[1:], None):
         try:
             return config.getini(f"flops_{key}")
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, pytest.UsageError) as error:
             if other_type is None:
                 raise pytest.UsageError(f"flops_{key} cannot be used: {error}. {text}.") from None
         keeper = _ParserKeeper()

@@ -10,7 +10,9 @@ from tests.project import PRUNE, UPDATE, says
 
 def git(*arguments):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    return subprocess.run(["git", *identity, *arguments], capture_output=True, check=False).returncode
+    return subprocess.run(
+        ["git", *identity, *arguments], capture_output=True, check=False
+    ).returncode
 
 
 def commit(project, **sizes):
@@ -30,7 +32,9 @@ def conflicted(project, request):
     git("switch", "main")
     commit(project, both=300, calm=100, z=9)
     assert git("-c", f"merge.conflictStyle={request.param}", "merge", "theirs") == 1
-    return project.write("def test_both(flops): flops({'layer': 400})\ndef test_calm(flops): flops({'layer': 100})")
+    return project.write(
+        "def test_both(flops): flops({'layer': 400})\ndef test_calm(flops): flops({'layer': 100})"
+    )
 
 
 def test_an_update_repairs_a_conflict(conflicted):

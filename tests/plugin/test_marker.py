@@ -81,7 +81,9 @@ def test_the_fixture_brings_its_marker(project):
         @pytest.mark.parametrize("flops", [1])
         def test_a_parameter_of_that_name(flops): pass
     """)
-    project.run("-m", "not flops_budget", "--strict-markers").assert_outcomes(passed=1, deselected=2)
+    project.run("-m", "not flops_budget", "--strict-markers").assert_outcomes(
+        passed=1, deselected=2
+    )
 
 
 def test_other_ways_to_the_fixture(project):
@@ -102,7 +104,10 @@ def test_other_ways_to_the_fixture(project):
     asyncio = "-p", "pytest_asyncio.plugin", "-o", "asyncio_default_fixture_loop_scope=function"
     project.run(*asyncio).assert_outcomes(failed=4)
     assert project.record(*asyncio).recorded() == {
-        "test_in_a_fixture": 1, "test_on_request": 2, "Case::test_it": 3, "test_async": 4
+        "test_in_a_fixture": 1,
+        "test_on_request": 2,
+        "Case::test_it": 3,
+        "test_async": 4,
     }
     project.run(*asyncio).assert_outcomes(passed=4)
 
@@ -126,7 +131,9 @@ def test_ini_keys(project, style):
     if "native" in style and pytest.version_tuple < (9,):
         pytest.skip("native TOML came with pytest 9")
     (project.path / "tox.ini").unlink()
-    (project.path / ("pytest.ini" if style == "ini" else "pyproject.toml")).write_text(SETTINGS[style])
+    (project.path / ("pytest.ini" if style == "ini" else "pyproject.toml")).write_text(
+        SETTINGS[style]
+    )
     project.measure("{'a': 100}, hidden=['x', 'y']").record()
     assert '"a"' not in project.baseline().read_text()
     passes(project.measure("{'a': 110}, other=99").run())
@@ -161,6 +168,8 @@ def test_a_suite_without_budgets_hears_nothing(project):
 def test_loading_the_plugin_imports_nothing_heavy():
     heavy = {"torch", "jax", "flax", "numpy", "sympy", "rich", "jinja2", "filelock"}
     code = "import sys, pytest_flops.plugin; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert heavy & set(loaded.stdout.split()) == set()
     assert "pytest_flops.plugin" in loaded.stdout.split()

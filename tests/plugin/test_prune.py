@@ -15,7 +15,12 @@ KEPT = "def test_kept(flops): flops({'a': 1})\n"
     ("before", "after", "dead", "why"),
     [
         ("def test_old(flops): flops({})", "", "test_old", "its test is gone"),
-        ("class TestOld:\n def test_m(self, flops): flops({})", "", "TestOld::test_m", "its test is gone"),
+        (
+            "class TestOld:\n def test_m(self, flops): flops({})",
+            "",
+            "TestOld::test_m",
+            "its test is gone",
+        ),
         ("def test_m(flops): flops({})", "def test_m(): pass", "test_m", "passed without taking"),
         (
             "def test_m(flops): flops({}); flops.using(name='old')({})",
@@ -82,10 +87,19 @@ def test_missing_parameter_ids_need_their_own_flag(project):
 
 
 NAMES = ["test_x", "test_y", "test_z"]
-ENDINGS = {"pass": "pass", "fail": "assert 0", "skip": "pytest.skip()", "stop": "raise KeyboardInterrupt"}
+ENDINGS = {
+    "pass": "pass",
+    "fail": "assert 0",
+    "skip": "pytest.skip()",
+    "stop": "raise KeyboardInterrupt",
+}
 runs = st.tuples(
     st.dictionaries(st.sampled_from(NAMES), st.sampled_from(["pass", "pass", *ENDINGS])),
-    st.sets(st.sampled_from([UPDATE, PRUNE, "-x", "--lf", "-knot test_y", "--deselect=test_a.py::test_x"])),
+    st.sets(
+        st.sampled_from(
+            [UPDATE, PRUNE, "-x", "--lf", "-knot test_y", "--deselect=test_a.py::test_x"]
+        )
+    ),
 )
 
 
@@ -93,7 +107,10 @@ runs = st.tuples(
 @given(st.lists(runs, min_size=1, max_size=4))
 def test_no_sequence_of_runs_loses_a_live_entry(project, sequence):
     def write(endings, size):
-        tests = (f"def {name}(flops): flops({{'a': {size}}}); {ENDINGS[end]}" for name, end in endings.items())
+        tests = (
+            f"def {name}(flops): flops({{'a': {size}}}); {ENDINGS[end]}"
+            for name, end in endings.items()
+        )
         return project.write("\n".join(tests))
 
     for folder in ("__flops__", ".pytest_cache"):

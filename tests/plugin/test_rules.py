@@ -11,13 +11,19 @@ from tests.project import UPDATE, fails, passes, says
 def test_a_ceiling_may_be_reached(project, which, figure):
     passes(project.measure("{'a': 1000}, other=7", f"{which}={figure}, baseline=False").run())
     project.measure("{'a': 1000}, other=7", f"{which}={figure - 1}, baseline=False")
-    fails(project.run(), f"{which} is {figure:,}, over its ceiling of {figure - 1:,}", f"raise {which}=")
+    fails(
+        project.run(),
+        f"{which} is {figure:,}, over its ceiling of {figure - 1:,}",
+        f"raise {which}=",
+    )
 
 
 @pytest.mark.parametrize("marker", ["1000, metric='matmul'", "'0.5 KMACs'"])
 def test_matmul_ceilings_ignore_other_work(project, marker):
     passes(project.measure("{'a': 1000}, other=7", f"{marker}, baseline=False").run())
-    fails(project.measure("{'a': 1001}", f"{marker}, baseline=False").run(), "forward matmul is 1,001")
+    fails(
+        project.measure("{'a': 1001}", f"{marker}, baseline=False").run(), "forward matmul is 1,001"
+    )
 
 
 def test_module_ceilings_hold_for_each_match(project):
@@ -32,13 +38,17 @@ def test_a_pattern_that_matches_nothing_fails(project):
     fails(project.run(), "'layers.attn' in modules= matches no module", "Did you mean")
 
 
-@pytest.mark.parametrize("marker", ["backward='1G'", "total='1G'", "modules={'a': {'backward': 1}}"])
+@pytest.mark.parametrize(
+    "marker", ["backward='1G'", "total='1G'", "modules={'a': {'backward': 1}}"]
+)
 def test_a_ceiling_needs_its_pass(project, marker):
     project.measure("{'a': 1}, backward=None", f"{marker}, baseline=False")
     fails(project.run(), "the backward pass was not counted")
 
 
-@pytest.mark.parametrize(("limit", "check"), [("{'seq': 2}", passes), ("{'seq': 1}", fails), ("{'sq': 2}", fails)])
+@pytest.mark.parametrize(
+    ("limit", "check"), [("{'seq': 2}", passes), ("{'seq': 1}", fails), ("{'sq': 2}", fails)]
+)
 def test_max_order(project, limit, check):
     project.write(f"""
         @budget(max_order={limit}, baseline=False)
@@ -46,7 +56,10 @@ def test_max_order(project, limit, check):
             model = lambda seq: {{"mlp": 10**9 * seq, "layers.0.attn": seq**2}}
             flops.using(dims={{"seq": 4}})(model, spec("seq"))
     """)
-    said = {"{'seq': 1}": ["order 2, over its max_order of 1", "order layers.0.attn 2 Make"], "{'sq': 2}": ["Did you mean 'seq'"]}
+    said = {
+        "{'seq': 1}": ["order 2, over its max_order of 1", "order layers.0.attn 2 Make"],
+        "{'sq': 2}": ["Did you mean 'seq'"],
+    }
     check(project.run(), *said.get(limit, []))
 
 
@@ -66,7 +79,11 @@ def test_hidden_work_fails_until_it_is_allowed(project):
     fails(project.run(UPDATE), "@register_cost('lib::flash')", "allow_uncounted=['lib::flash']")
     assert project.recorded() == {}
     for name in ("lib::flash", "lib.flash", "flash"):
-        passes(project.measure("{'a': 1}, hidden=['lib::flash']", f"allow_uncounted=['{name}']").run(UPDATE))
+        passes(
+            project.measure("{'a': 1}, hidden=['lib::flash']", f"allow_uncounted=['{name}']").run(
+                UPDATE
+            )
+        )
     fails(project.measure("{'a': 1}, hidden=['lib::flash']", "allow_uncounted=['other']").run())
 
 
@@ -96,18 +113,25 @@ def test_a_different_setting_fails(project, arguments, said):
     passes(project.measure("{'a': 100}, spec(2, 8, dtype='bfloat16'), training=True").run())
 
 
-@pytest.mark.parametrize(("marker", "allowed"), [("", 1), ("tolerance=0.03", 3), ("tolerance='7%'", 7), ("tolerance=0", 0)])
+@pytest.mark.parametrize(
+    ("marker", "allowed"),
+    [("", 1), ("tolerance=0.03", 3), ("tolerance='7%'", 7), ("tolerance=0", 0)],
+)
 def test_growth_equal_to_the_tolerance_passes(project, marker, allowed):
     unit = 10**20  # beyond what a float can tell apart
     project.measure(f"{{}}, other={100 * unit}").record()
     passes(project.measure(f"{{}}, other={(100 + allowed) * unit}", marker).run())
-    fails(project.measure(f"{{}}, other={(100 + allowed) * unit + 1}", marker).run(), "forward grew")
+    fails(
+        project.measure(f"{{}}, other={(100 + allowed) * unit + 1}", marker).run(), "forward grew"
+    )
 
 
 def test_backward_growth_alone_fails(project):
     project.measure("{'a': (100, 200)}").record()
     passes(project.measure("{'a': (100, 202)}").run())
-    fails(project.measure("{'a': (100, 203)}").run(), "backward grew 200 -> 203 (+1.5%, tolerance 1%)")
+    fails(
+        project.measure("{'a': (100, 203)}").run(), "backward grew 200 -> 203 (+1.5%, tolerance 1%)"
+    )
 
 
 def test_the_matmul_metric_ignores_other_growth(project):
@@ -133,7 +157,10 @@ def test_a_group_must_also_pass_the_tolerance(project):
     [
         ("{'net.0': 100, 'net.1': 900}", "{'net.1': 100, 'net.3': 900}"),
         ("{'Dense_0': 100, 'Dense_1': 900}", "{'Dense_0': 900, 'Dense_1': 100}"),
-        ("{'experts.0.up': 100, 'experts.1.up': 900}", "{'experts.0.up': 600, 'experts.2.up': 400}"),
+        (
+            "{'experts.0.up': 100, 'experts.1.up': 900}",
+            "{'experts.0.up': 600, 'experts.2.up': 400}",
+        ),
         ("{'net.old': 100}", "{'net.new': 100}"),
     ],
     ids=["renumbered", "swapped", "routed", "renamed"],
@@ -151,7 +178,11 @@ def test_a_new_group_is_held_through_its_parent(project):
 
 def test_the_message(project):
     def model(conv2, extra):
-        layers = {f"layer3.{i}.{name}": f for i in range(6) for name, f in (("conv1", 10**9), ("conv2", conv2))}
+        layers = {
+            f"layer3.{i}.{name}": f
+            for i in range(6)
+            for name, f in (("conv1", 10**9), ("conv2", conv2))
+        }
         return f"{layers | {'fc': 820 * 10**6 + extra}}, backward=None"
 
     project.measure(model(231_666_667, 0)).record()
@@ -200,7 +231,9 @@ def test_a_drop_within_the_tolerance_is_no_note(project):
 def test_an_upgrade_excuses_only_work_outside_matmul(project):
     project.measure("{'a': 1000}, libraries={'torch': '2.13'}").record()
     newer = "libraries={'torch': '2.14'}"
-    passes(project.measure(f"{{'a': 1000}}, other=500, {newer}").run(), "note:", "torch 2.13 -> 2.14")
+    passes(
+        project.measure(f"{{'a': 1000}}, other=500, {newer}").run(), "note:", "torch 2.13 -> 2.14"
+    )
     passes(project.measure(f"{{'a': 1000}}, {newer}").run("--flops-strict"))
     fails(project.measure(f"{{'a': 1011}}, {newer}").run(), "torch 2.13 -> 2.14")
     fails(project.measure("{'a': 1000}, other=500, libraries={'torch': '2.13'}").run())

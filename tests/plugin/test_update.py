@@ -19,16 +19,26 @@ TWO = """
 
 def test_an_update_records_within_tolerance_and_writes_only_changes(project):
     path = project.write(TWO % (1000, 1000)).record().baseline()
-    resaved = b"\xef\xbb\xbf" + json.dumps(json.loads(path.read_text()), indent=8, sort_keys=True).replace("\n", "\r\n").encode()
+    resaved = (
+        b"\xef\xbb\xbf"
+        + json.dumps(json.loads(path.read_text()), indent=8, sort_keys=True)
+        .replace("\n", "\r\n")
+        .encode()
+    )
     path.write_bytes(resaved)
     project.run("--flops-strict").assert_outcomes(passed=2)
     says(project.run(UPDATE, PRUNE), "No baseline file was changed")
     assert path.read_bytes() == resaved
-    assert project.write(TWO % (1001, 1000)).record().recorded() == {"test_one": 1001, "test_two": 1000}
+    assert project.write(TWO % (1001, 1000)).record().recorded() == {
+        "test_one": 1001,
+        "test_two": 1000,
+    }
     assert os.listdir(path.parent) == ["test_a.json"]
 
 
-@pytest.mark.parametrize("selection", [["-k", "one"], ["test_a.py::test_one"], ["--deselect", "test_a.py::test_two"]])
+@pytest.mark.parametrize(
+    "selection", [["-k", "one"], ["test_a.py::test_one"], ["--deselect", "test_a.py::test_two"]]
+)
 def test_unselected_tests_keep_their_entries(project, selection):
     project.write(TWO % (1, 1)).record().write(TWO % (2, 2)).record(PRUNE, *selection)
     assert project.recorded() == {"test_one": 2, "test_two": 1}
@@ -54,11 +64,21 @@ UNRECORDED = {
 def test_a_test_that_does_not_pass_keeps_its_entry(project, ending):
     if "subtest" in ending and pytest.version_tuple < (9,):
         pytest.skip("subtests came with pytest 9")
-    project.measure("{'a': 1}").record().write("M = {'a': 2}\n" + UNRECORDED[ending]).run(UPDATE, PRUNE)
+    project.measure("{'a': 1}").record().write("M = {'a': 2}\n" + UNRECORDED[ending]).run(
+        UPDATE, PRUNE
+    )
     assert project.recorded() == {"test_m": 1}
 
 
-@pytest.mark.parametrize("ending", ["self.fail()", "self.skipTest('no')", "with self.subTest(): self.fail()", "self.addCleanup(self.fail)"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "self.fail()",
+        "self.skipTest('no')",
+        "with self.subTest(): self.fail()",
+        "self.addCleanup(self.fail)",
+    ],
+)
 def test_a_testcase_that_does_not_pass_keeps_its_entry(project, ending):
     source = """
         @pytest.mark.usefixtures("flops")
@@ -74,13 +94,17 @@ def test_a_testcase_that_does_not_pass_keeps_its_entry(project, ending):
 @pytest.mark.parametrize(("stop", "flags"), [("assert 0", ["-x"]), ("raise KeyboardInterrupt", [])])
 def test_a_run_that_stops_records_what_finished_and_prunes_nothing(project, stop, flags):
     project.write(TWO % (1, 1) + "    def test_gone(flops): flops({'a': 1})").record()
-    project.write((TWO % (2, 2)).replace("    def test_two", f"    def test_stop(): {stop}\n    def test_two"))
+    project.write(
+        (TWO % (2, 2)).replace("    def test_two", f"    def test_stop(): {stop}\n    def test_two")
+    )
     says(project.run(UPDATE, PRUNE, *flags, no_reraise_ctrlc=True), "Nothing was pruned")
     assert project.recorded() == {"test_one": 2, "test_two": 1, "test_gone": 1}
 
 
 def test_last_failed(project):
-    project.write(TWO % (1, 1)).record().write(TWO % (2, 1)).run().assert_outcomes(passed=1, failed=1)
+    project.write(TWO % (1, 1)).record().write(TWO % (2, 1)).run().assert_outcomes(
+        passed=1, failed=1
+    )
     passes(project.run("--lf", UPDATE, PRUNE))
     assert project.recorded() == {"test_one": 2, "test_two": 1}
 
@@ -102,7 +126,9 @@ def test_any_rootdir_and_working_directory(project, monkeypatch):
     project.write(TWO % (1, 1), "deep/er/test_a.py").record()
     assert (project.path / "deep/er/__flops__/test_a.json").exists()
     monkeypatch.chdir(project.path / "deep")
-    project.run("--rootdir=er", "--confcutdir=..", PRUNE, "--flops-strict").assert_outcomes(passed=2)
+    project.run("--rootdir=er", "--confcutdir=..", PRUNE, "--flops-strict").assert_outcomes(
+        passed=2
+    )
     project.write(TWO % (2, 1), "deep/er/test_a.py")
     says(project.run(), f"{UPDATE} 'er/test_a.py::test_one'")
 
@@ -112,7 +138,22 @@ def test_a_test_that_changes_directory(project):
     assert project.recorded() == {"test_m": 1}
 
 
-IDS = ["a/b", "a_b", "A_B", "a::b", "it's $(x) `y`", "[x]", "é😀", "", " ", "@g", "\n\x1b[31m", "\udc80", '"\\', "<<<<<<< a"]
+IDS = [
+    "a/b",
+    "a_b",
+    "A_B",
+    "a::b",
+    "it's $(x) `y`",
+    "[x]",
+    "é😀",
+    "",
+    " ",
+    "@g",
+    "\n\x1b[31m",
+    "\udc80",
+    '"\\',
+    "<<<<<<< a",
+]
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -122,8 +163,11 @@ def test_ids_may_hold_any_characters(project, raw):
         def test_m(flops, size): flops({{"a": size + 1}})
     """)
     option = "-o", f"disable_test_id_escaping_and_forfeit_all_rights_to_community_support={raw}"
+    option += ("-pno:cacheprovider",)  # which cannot store a lone surrogate
     assert sorted(project.record(*option).recorded().values()) == list(range(1, len(IDS) + 1))
-    project.run(*option, PRUNE, "--flops-prune-params", "--flops-strict").assert_outcomes(passed=len(IDS))
+    project.run(*option, PRUNE, "--flops-prune-params", "--flops-strict").assert_outcomes(
+        passed=len(IDS)
+    )
     assert len(project.recorded()) == len(IDS)
 
 
@@ -141,7 +185,10 @@ def test_each_printed_command_updates_its_test(project):
 
 @pytest.mark.parametrize(
     ("damage", "said"),
-    [(lambda text: text[:99], "not valid JSON at line"), (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade pytest-flops")],
+    [
+        (lambda text: text[:99], "not valid JSON at line"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade pytest-flops"),
+    ],
 )
 @pytest.mark.parametrize("flags", [[], [UPDATE, PRUNE]])
 def test_an_unreadable_file_fails_its_tests_and_is_kept(project, damage, said, flags):

@@ -23,13 +23,17 @@ def files(project):
     return {path.name: path.read_bytes() for path in (project.path / "__flops__").iterdir()}
 
 
-@pytest.mark.parametrize("mode", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"])
+@pytest.mark.parametrize(
+    "mode", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"]
+)
 def test_every_mode_writes_the_same_bytes(project, mode):
     reports = "--flops-report=json:report.json", "-Wignore::pytest.PytestUnknownMarkWarning"
     serial = files(project.write(SUITE).write(SUITE, "test_b.py").record(*reports))
     report = (project.path / "report.json").read_bytes()
     shutil.rmtree(project.path / "__flops__")
-    project.write("def test_old(flops): flops({})").write("def test_old(flops): flops({})", "test_c.py")
+    project.write("def test_old(flops): flops({})").write(
+        "def test_old(flops): flops({})", "test_c.py"
+    )
     project.record("test_a.py", "test_c.py").write(SUITE)
     (project.path / "test_c.py").unlink()
     assert project.spawn(*XDIST, f"--dist={mode}", UPDATE, PRUNE, *reports).ret == 0
@@ -46,7 +50,9 @@ def test_a_crashing_worker_loses_nothing(project):
     project.write(source % (1, "pass") + "    def test_old(flops): flops({'a': 1})").record()
     result = project.write(source % (2, "os._exit(1)")).spawn(*XDIST, UPDATE, PRUNE)
     says(result, "crashed", "Nothing was pruned")
-    assert project.recorded() == {"test_old": 1} | {f"test_m[{i}]": 1 if i == 2 else 2 for i in range(6)}
+    assert project.recorded() == {"test_old": 1} | {
+        f"test_m[{i}]": 1 if i == 2 else 2 for i in range(6)
+    }
 
 
 def test_notes_failures_and_stale_entries_reach_the_controller(project):

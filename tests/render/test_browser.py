@@ -9,7 +9,9 @@ import subprocess
 
 import pytest
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
 # The report allows no script of its own, so a page around it does the clicking and measuring.
 DRIVER = """
 <iframe srcdoc="%s" width="1000" height="800" onload="
@@ -28,12 +30,19 @@ DRIVER = """
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
 def test_the_icicle_chart_switches_passes_and_colours_growth(project):
     project.measure("{'same': (250, 800), 'grown': (100, 100), 'less': (900, 100)}").record()
-    project.measure("{'same': (250, 800), 'grown': (500, 100), 'less': (250, 100)}").run("--flops-report=html")
+    project.measure("{'same': (250, 800), 'grown': (500, 100), 'less': (250, 100)}").run(
+        "--flops-report=html"
+    )
     driver = project.path / "driver.html"
     driver.write_text(DRIVER % html.escape((project.path / "flops-report.html").read_text()))
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom
         --disable-background-networking --disable-component-update"""
-    command = [CHROMIUM, *flags.split(), f"--user-data-dir={project.path / 'profile'}", driver.as_uri()]
+    command = [
+        CHROMIUM,
+        *flags.split(),
+        f"--user-data-dir={project.path / 'profile'}",
+        driver.as_uri(),
+    ]
     command += ["--no-sandbox"] * (os.geteuid() == 0)
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     forward, backward, fetched = json.loads(re.search("<title>(.*?)</title>", dom)[1])
@@ -41,6 +50,8 @@ def test_the_icicle_chart_switches_passes_and_colours_growth(project):
     names = "same", "grown", "less"
     assert [forward[name][0] for name in names] == pytest.approx([0.25, 0.5, 0.25], abs=0.01)
     assert [backward[name][0] for name in names] == pytest.approx([0.8, 0.1, 0.1], abs=0.01)
-    grown, less = ([int(part) for part in re.findall(r"\d+", forward[name][1])] for name in names[1:])
+    grown, less = (
+        [int(part) for part in re.findall(r"\d+", forward[name][1])] for name in names[1:]
+    )
     assert (grown[0] > 2 * grown[2], less[2] > 2 * less[0]) == (True, True)  # red, and blue
     assert (backward["grown"][1], fetched) == (forward["same"][1], 0)

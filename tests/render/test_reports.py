@@ -25,7 +25,9 @@ def grown(project):
 def test_term(grown):
     result = grown.run("--flops-report=term")
     section = result.stdout.str().partition("= flops =")[2].partition("= short")[0]
-    says(result, "test_a.py::test_calm module calls params forward backward share", "a 0 5 10 100.0%")
+    says(
+        result, "test_a.py::test_calm module calls params forward backward share", "a 0 5 10 100.0%"
+    )
     assert "[bold]" in section
     assert "\x1b" not in result.stdout.str()
     assert max(map(len, section.splitlines())) <= 80
@@ -34,8 +36,15 @@ def test_term(grown):
 def test_json(grown):
     grown.run("--flops-report=json:out/flops.json", "--flops-report=json")
     calm, failed = json.loads((grown.path / "out/flops.json").read_text())["measurements"]
-    assert (calm["test"], calm["outcome"], calm["status"]) == ("test_a.py::test_calm", "passed", "same")
-    assert (failed["outcome"], failed["count"]["modules"]["big"]["forward"]) == ("failed", 10**20 + 1)
+    assert (calm["test"], calm["outcome"], calm["status"]) == (
+        "test_a.py::test_calm",
+        "passed",
+        "same",
+    )
+    assert (failed["outcome"], failed["count"]["modules"]["big"]["forward"]) == (
+        "failed",
+        10**20 + 1,
+    )
     assert failed["baseline"]["modules"][HOSTILE]["forward"] == 10**19
     assert failed["findings"][0]["text"].startswith("forward grew")
     assert (grown.path / "flops-report.json").exists()
@@ -71,7 +80,9 @@ def test_names_stay_text_and_changes_come_first(grown, kind):
     page = Parsed(MarkdownIt().enable("table").render(text) if kind == "markdown" else text)
     assert page.tags & {"script", "img", "em", "a", "iframe"} == set()
     assert HOSTILE in page.texts
-    assert page.texts.index("test_a.py::test_grown[<img src=x>|`]") < page.texts.index("test_a.py::test_calm")
+    assert page.texts.index("test_a.py::test_grown[<img src=x>|`]") < page.texts.index(
+        "test_a.py::test_calm"
+    )
 
 
 def test_a_report_that_cannot_be_written_fails_the_run(project):

@@ -49,10 +49,6 @@ def stored_values(sparse: torch.Tensor) -> int:
     return math.prod(values.shape)
 
 
-def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 # Dispatch
 
 
