@@ -26,6 +26,7 @@ _NEEDS = {
     "engines/jax": ["flax"],
     "engines/jax/test_equinox.py": ["equinox"],
     "engines/test_parity.py": ["torch", "flax"],
+    "test_manual.py": ["torch", "flax"],
 }
 collect_ignore = [
     path for path, packages in _NEEDS.items() if not all(map(importlib.util.find_spec, packages))

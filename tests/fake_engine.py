@@ -35,7 +35,11 @@ def _count(model, args, kwargs, options):
     return tree_of(modules, *(spec.sized(options.dims) for spec in args), **kwargs)
 
 
-@pytest.fixture(autouse=True)
-def fake_engine(monkeypatch):
+def install(monkeypatch):
     engine = types.SimpleNamespace(count=_count, ambient_state=lambda: contextlib.nullcontext)
     monkeypatch.setattr(engines, "choose", lambda *arguments: engine)
+
+
+@pytest.fixture(autouse=True)
+def fake_engine(monkeypatch):
+    install(monkeypatch)

@@ -7,7 +7,10 @@ from pathlib import Path
 from tests import fake_engine
 
 UPDATE, PRUNE = "--flops-update-baseline", "--flops-prune"
-PRELUDE = "import os, unittest, pytest\nfrom pytest_flops import spec\nbudget = pytest.mark.flops_budget\n"
+PRELUDE = """import os, unittest, pytest
+from pytest_flops import spec
+budget = pytest.mark.flops_budget
+"""
 
 
 class Project:

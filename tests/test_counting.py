@@ -8,9 +8,7 @@ import pytest
 
 import pytest_flops
 from pytest_flops import FlopsError, count, spec
-from tests.fake_engine import fake_engine as _fake_engine
-
-fake_engine = pytest.fixture(_fake_engine.__wrapped__)
+from tests import fake_engine
 
 
 def test_the_public_names():
@@ -61,8 +59,8 @@ def test_bad_options(options, said):
         count.using(**options)
 
 
-@pytest.mark.usefixtures("fake_engine")
-def test_the_report():
+def test_the_report(monkeypatch):
+    fake_engine.install(monkeypatch)
     report = count({"body": 1, "body.a": 10, "body.b": (100, 7, 5)}, other=1000)
     body = report["body"]
     assert (report.forward, report.matmul.forward, report.own.forward) == (1111, 111, 1000)

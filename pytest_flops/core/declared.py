@@ -149,7 +149,7 @@ class Rules:
         asking = _evaluating.get()
         self._root_is_asking = any(question.first_argument is model for question in asking)
         busy = {question.target for question in asking if not isinstance(question.target, type)}
-        self._rules = {
+        self._rules: dict[Any, Rule] = {
             target: rule
             for target, rule in {**_registered, **self._given}.items()
             if target not in busy

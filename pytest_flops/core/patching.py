@@ -98,7 +98,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> list[tuple[str, Any]]:
-    """The ways into a module that `cls` itself defines: `main`, and the public ones `base` lacks."""
+    """The ways into a module that `cls` defines: `main`, and public methods that `base` lacks."""
     return [
         (name, method)
         for name, method in vars(cls).items()

@@ -44,7 +44,7 @@ class Change:
     def figures(self, which: str) -> tuple[int | None, int | None]:
         """Forward, backward or params, before and after."""
         before, after = (
-            entry and getattr(entry if which == "params" else entry.root, which)
+            None if entry is None else getattr(entry if which == "params" else entry.root, which)
             for entry in (self.before, self.after)
         )
         return before, after

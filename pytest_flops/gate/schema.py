@@ -42,7 +42,8 @@ def read_entry(data: Any, place: str = "the entry") -> Entry:
         raise Misshapen(f'{place} > modules lacks the whole model\'s line, whose key is ""')
     if len({figure is None for line in modules.values() for figure in line[2::2]}) > 1:
         raise Misshapen(f"{place} > modules has some backward figures and lacks others")
-    return Entry(**fields | {"inputs": tuple(map(tuple, fields["inputs"])), "modules": modules})
+    fields.update(inputs=tuple(map(tuple, fields["inputs"])), modules=modules)
+    return Entry(**fields)
 
 
 Check = tuple[Callable[[Any], bool], str]

@@ -87,7 +87,8 @@ class Checker:
         """The failure message, if the test has earned one."""
         lines = [line for finding in _not_measured(attempt) for line in finding.lines()]
         can_be_accepted = False
-        payloads, properties = [], []
+        payloads = []
+        properties: list[tuple[str, Any]] = []
         for name, measurement in attempt.measurements.items():
             entry = Entry.of(measurement.tree).down_to(measurement.budget.depth)
             before, findings = self._against_baseline(item, name, entry, measurement)

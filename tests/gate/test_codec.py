@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import json
 import os
+import stat
 from pathlib import Path
 
+import filelock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -125,6 +129,18 @@ def test_a_write_keeps_links_and_permissions(tmp_path):
         SAMPLE,
         0o640,
     )
+
+
+def test_a_file_system_that_cannot_lock_a_folder(tmp_path, monkeypatch):
+    def files_only(descriptor, operation):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        flock(descriptor, operation)
+
+    flock = fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", files_only)
+    with store.locked(tmp_path / "test_a.json"), pytest.raises(filelock.Timeout):
+        filelock.FileLock(tmp_path / ".lock").acquire(timeout=0)
 
 
 @given(st.dictionaries(st.tuples(st.text(), st.text()), st.text(min_size=1), max_size=4))

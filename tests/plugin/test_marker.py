@@ -118,11 +118,13 @@ def test_measuring_after_the_test_is_an_error(project):
     assert project.recorded() == {}
 
 
+KEYS = "tolerance", "metric", "depth", "allow_uncounted", "strict"
+TYPED = "0.1", '"matmul"', "0", '["x", "y"]', "true"
 SETTINGS = {
-    "ini": "[pytest]\nflops_tolerance = 0.1\nflops_metric = matmul\nflops_depth = 0\nflops_allow_uncounted = x, y\nflops_strict = true",
-    "ini_options": '[tool.pytest.ini_options]\nflops_tolerance = 0.1\nflops_metric = "matmul"\nflops_depth = 0\nflops_allow_uncounted = ["x", "y"]\nflops_strict = true',
-    "native": '[tool.pytest]\nflops_tolerance = 0.1\nflops_metric = "matmul"\nflops_depth = 0\nflops_allow_uncounted = ["x", "y"]\nflops_strict = true',
-    "native text": '[tool.pytest]\nflops_tolerance = "10%"\nflops_metric = "matmul"\nflops_depth = "0"\nflops_allow_uncounted = "x y"\nflops_strict = "true"',
+    "ini": ("pytest", ("0.1", "matmul", "0", "x, y", "true")),
+    "ini_options": ("tool.pytest.ini_options", TYPED),
+    "native": ("tool.pytest", TYPED),
+    "native text": ("tool.pytest", ('"10%"', '"matmul"', '"0"', '"x y"', '"true"')),
 }
 
 
@@ -131,9 +133,10 @@ def test_ini_keys(project, style):
     if "native" in style and pytest.version_tuple < (9,):
         pytest.skip("native TOML came with pytest 9")
     (project.path / "tox.ini").unlink()
-    (project.path / ("pytest.ini" if style == "ini" else "pyproject.toml")).write_text(
-        SETTINGS[style]
-    )
+    table, values = SETTINGS[style]
+    lines = [f"flops_{key} = {value}" for key, value in zip(KEYS, values, strict=True)]
+    file = project.path / ("pytest.ini" if style == "ini" else "pyproject.toml")
+    file.write_text("\n".join([f"[{table}]", *lines]))
     project.measure("{'a': 100}, hidden=['x', 'y']").record()
     assert '"a"' not in project.baseline().read_text()
     passes(project.measure("{'a': 110}, other=99").run())

@@ -52,11 +52,11 @@ UNRECORDED = {
     "xfail": "@pytest.mark.xfail\ndef test_m(flops): flops(M); assert 0",
     "strict xpass": "@pytest.mark.xfail(strict=True)\ndef test_m(flops): flops(M)",
     "collection error": "raise ImportError",
-    "setup": "@pytest.fixture\ndef bad(flops): flops(M); assert 0\ndef test_m(bad): pass",
+    "setup": "@pytest.fixture\ndef bad(flops): flops(M); 1 / 0\ndef test_m(bad): pass",
     "teardown": "def test_m(flops, request): flops(M); request.addfinalizer(lambda: 1 / 0)",
     "exit": "def test_m(flops): flops(M); pytest.exit('bye', 0)",
     "subtest": "def test_m(flops, subtests):\n flops(M)\n with subtests.test(): assert 0",
-    "skipped subtest": "def test_m(flops, subtests):\n with subtests.test(): pytest.skip(); flops(M)",
+    "skipped subtest": "def test_m(flops, subtests):\n with subtests.test(): pytest.skip()",
 }
 
 

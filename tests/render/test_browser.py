@@ -18,7 +18,8 @@ DRIVER = """
   const page = this.contentDocument, style = cell => this.contentWindow.getComputedStyle(cell);
   const shown = () => Object.fromEntries([...page.querySelectorAll('.icicle div')]
     .filter(cell => cell.offsetWidth)
-    .map(cell => [cell.textContent, [cell.offsetWidth / cell.parentNode.offsetWidth, style(cell).backgroundColor]]));
+    .map(cell => [cell.textContent,
+      [cell.offsetWidth / cell.parentNode.offsetWidth, style(cell).backgroundColor]]));
   const forward = shown();
   page.querySelector('label[for=backward]').click();
   const fetched = this.contentWindow.performance.getEntriesByType('resource').length;

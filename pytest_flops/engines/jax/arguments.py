@@ -76,7 +76,7 @@ def specs_in(value: Any) -> tuple[Spec, ...]:
 
 
 def is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def holds_data(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Every use of JAX's, Flax's and Equinox's private API. tests/engines/jax/test_private.py pins each."""
+"""Every use of JAX's, Flax's and Equinox's private API. test_private.py pins each one."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def tell_jitted_siblings_apart(patches: Patches) -> None:
 
 
 def skip_parameter_checks(patches: Patches) -> None:
-    """linen traces each initialiser again to check a shape, which is most of a small layer's time."""
+    """linen traces each initialiser again to check a shape, which takes most of a layer's time."""
 
     def param(original: Any, scope: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         if not scope.has_variable("params", name):

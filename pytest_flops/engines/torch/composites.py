@@ -13,7 +13,7 @@ from pytest_flops.core.patching import Patches
 from pytest_flops.engines.torch import active, private
 from pytest_flops.engines.torch.operators import operator_of
 from pytest_flops.engines.torch.rules import attention, products, recurrent
-from pytest_flops.engines.torch.rules.registry import Call, Fused
+from pytest_flops.engines.torch.rules.registry import Call
 from pytest_flops.engines.torch.stand_in import stand_in
 from pytest_flops.engines.torch.weightless import Form
 
@@ -28,7 +28,7 @@ _RECURRENT = {
     }.items()
     for overload in ("input", "data")
 }
-_RULES: dict[Any, Callable[[Call], Fused | None]] = {
+_RULES: dict[Any, Callable[[Call], Any]] = {
     _aten.scaled_dot_product_attention.default: attention.scaled_dot_product,
     _aten.einsum.default: products.einsum,
     _aten.tensordot.default: products.tensordot,

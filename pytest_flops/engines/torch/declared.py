@@ -78,7 +78,7 @@ class Declared:
         __tracebackhide__ = True
         ledger = self._session.ledger
         cost, forms = self.ask(rule, args, kwargs, module)
-        backward = cost.backward and work_of(cost.backward)
+        backward = None if cost.backward is None else work_of(cost.backward)
         if forms is None:
             action = functools.partial(run, *args, **kwargs)
         else:

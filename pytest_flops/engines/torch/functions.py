@@ -108,7 +108,7 @@ def _applying() -> type | None:
     if torch.is_grad_enabled():
         return None
     owners = {
-        getattr(inspect.unwrap(cls.forward), "__code__", None): cls  # type: ignore[attr-defined]
+        getattr(inspect.unwrap(cls.forward), "__code__", None): cls
         for cls in _subclasses(Function)
         if "forward" in vars(cls)
     }
@@ -118,7 +118,7 @@ def _applying() -> type | None:
     return None if frame is None else owners[frame.f_code]
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

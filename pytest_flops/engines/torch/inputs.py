@@ -62,7 +62,8 @@ class Inputs:
         if isinstance(value, torch.nn.Module):
             self.adopt(value)
             return value
-        self._arguments = tensors = []
+        tensors: list[torch.Tensor] = []
+        self._arguments = tensors
         try:
             with torch.inference_mode(False):
                 value, has_changed = self._snapshot.watcher(value)
@@ -94,7 +95,8 @@ class Inputs:
                 return original
             tensor, needs_gradient = self._filled(original), False
         elif is_lazy(original):
-            return type(original)(original.requires_grad, original.device, original.dtype)
+            lazy: Any = type(original)
+            return lazy(original.requires_grad, original.device, original.dtype)
         elif type(original) in _REPLACEABLE and not original.is_nested:
             tensor, needs_gradient = self._twin(original), original.requires_grad
         else:
@@ -131,7 +133,7 @@ class Inputs:
 def as_input(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that asks for a gradient and, unlike a leaf, may be changed in place."""
     with torch.enable_grad():
-        return _PassThrough.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-any-return]
+        return _PassThrough.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _PassThrough(torch.autograd.Function):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class CountingMode(private.DispatchMode):
     def __init__(self, session: Session, planner: Planner | None) -> None:
         """Without a planner, everything really runs."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._session = session
         self._ledger = session.ledger
         self._planner = planner

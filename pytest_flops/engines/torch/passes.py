@@ -88,7 +88,7 @@ def _attempt(session: Session, model: Any, args: Any, kwargs: Any) -> None:
             raise
 
 
-def _set_up(session: Session, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _set_up(session: Session, model: Any, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
     assert session.options.setup is not None
     with session.aside(), torch.no_grad():

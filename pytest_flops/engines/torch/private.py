@@ -109,8 +109,8 @@ def linear_cross_entropy_operators() -> list[Any]:
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass
 running_node: Callable[[], Any] = _C._current_autograd_node
-ACCUMULATE_GRAD: type = _C._functions.AccumulateGrad
-PYTHON_NODE: type = _C._FunctionBase
+ACCUMULATE_GRAD: Any = _C._functions.AccumulateGrad
+PYTHON_NODE: Any = _C._FunctionBase
 
 
 def sequence_number(node: Any) -> int:
@@ -130,7 +130,7 @@ def gradient_node(tensor: torch.Tensor) -> Any:
         _C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):
-        made: Any = _Probe.apply(tensor)
+        made: Any = _Probe.apply(tensor)  # type: ignore[no-untyped-call]
     return made.grad_fn.next_functions[0][0]
 
 

@@ -124,7 +124,7 @@ class Session:
             _sessions.append(self)
             patches.callback(_sessions.pop)
             patches.enter_context(torch.autograd.set_multithreading_enabled(False))
-            patches.enter_context(torch.jit.optimized_execution(False))
+            patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             self.modules.install(patches)
             self.declared.install(patches)
             with active.running(self), self._mode:

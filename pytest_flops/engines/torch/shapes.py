@@ -59,7 +59,7 @@ def _run_on(device: str, operator: Operator, args: Any, kwargs: Any) -> tuple[li
         else:
             twins.append(Form.of(item).on(device))
         if device != "meta":
-            twins[-1].untyped_storage().fill_(0)
+            twins[-1].untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return twins[-1]
 
     args, kwargs = twin(args), {name: twin(item) for name, item in kwargs.items()}

@@ -16,7 +16,8 @@ from pytest_flops.engines.torch.weightless import Form
 def stand_in(outputs: Any, operands: Sequence[Any]) -> Any:
     """Tensors for the Forms in `outputs`, as if computed from `operands`."""
     forms = list(nest.leaves(outputs, Form))
-    tensors = iter(_StandIn.apply(forms, *nest.leaves(list(operands), torch.Tensor)))
+    sources = nest.leaves(list(operands), torch.Tensor)
+    tensors = iter(_StandIn.apply(forms, *sources))  # type: ignore[no-untyped-call]
     return nest.mapped(lambda form: next(tensors), outputs, Form)
 
 

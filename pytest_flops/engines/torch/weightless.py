@@ -73,7 +73,7 @@ class Weightless(torch.Tensor):
     __torch_function__ = private.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *rest: Any, **keywords: Any) -> Any:  # type: ignore[override]
         if "_has_compatible_shallow_copy_type" in str(func):  # asked by `become`
             return True
         _refuse(str(func))  # during a count, its mode answers before this is asked
@@ -82,7 +82,7 @@ class Weightless(torch.Tensor):
         private.TENSOR_DATA.__set__(self, form.tensor())
         self.form = form
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Weightless(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, format_spec: str) -> str:

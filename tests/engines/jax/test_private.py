@@ -99,7 +99,7 @@ def test_linen_patches():
         private.skip_parameter_checks(patches)
         parent = type("Parent", (nn.Module,), {"__call__": nn.compact(siblings)})
         assert parent().apply(variables, 1.0)[0] == 4
-        scanned = nn.scan(Child, variable_axes={"params": 0})
+        scanned = nn.scan(Child, variable_axes={"params": 0}, length=2)
         scanned().apply({"params": {"scale": jnp.ones(2)}}, jnp.ones(()), None)
     assert paths[:2] == [(("a",), False), (("b",), False)]
     assert [is_rehearsal for _, is_rehearsal in paths[2:]].count(False) == 1

@@ -70,18 +70,18 @@ def interleaved():
 
 CAUSAL, SEQ2SEQ, BASE = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModel"
 ZOO = {
-    **{name: (CAUSAL, TEXT, text) for name in ("gpt2", "gpt_neox", "bloom", "falcon", "phi")},
-    **{
-        name: (CAUSAL, GROUPED, text)
-        for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "olmo2", "phi3", "starcoder2")
-    },
+    **dict.fromkeys(("gpt2", "gpt_neox", "bloom", "falcon", "phi"), (CAUSAL, TEXT, text)),
+    **dict.fromkeys(
+        ("llama", "qwen2", "qwen3", "gemma", "gemma2", "olmo2", "phi3", "starcoder2"),
+        (CAUSAL, GROUPED, text),
+    ),
     "mistral": (CAUSAL, {**GROUPED, "sliding_window": 4}, text),
     "opt": (CAUSAL, {**TEXT, "ffn_dim": 48, "word_embed_proj_dim": 16}, text),
     "gptj": (CAUSAL, {**TEXT, "rotary_dim": 4}, text),
-    **{
-        name: ("AutoModelForMaskedLM", TEXT, text)
-        for name in ("bert", "roberta", "albert", "electra", "deberta-v2", "modernbert", "mpnet")
-    },
+    **dict.fromkeys(
+        ("bert", "roberta", "albert", "electra", "deberta-v2", "modernbert", "mpnet"),
+        ("AutoModelForMaskedLM", TEXT, text),
+    ),
     "fnet": (BASE, TEXT, lambda: {"input_ids": text()["input_ids"]}),
     "t5": (SEQ2SEQ, T5, translation),
     "bart": (SEQ2SEQ, BART, translation),
@@ -107,7 +107,7 @@ ZOO = {
         {**MAMBA, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
         text,
     ),
-    **{name: (BASE, VISION, image) for name in ("vit", "deit", "dinov2", "beit")},
+    **dict.fromkeys(("vit", "deit", "dinov2", "beit"), (BASE, VISION, image)),
     "swin": (
         BASE,
         {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2},
@@ -115,7 +115,7 @@ ZOO = {
     ),
     "convnext": (BASE, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}, image),
     "resnet": (BASE, {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}, image),
-    **{name: (BASE, SPEECH, audio) for name in ("wav2vec2", "hubert", "wavlm")},
+    **dict.fromkeys(("wav2vec2", "hubert", "wavlm"), (BASE, SPEECH, audio)),
     "whisper": (BASE, {**BART, "num_mel_bins": 8, "max_source_positions": 20}, spectrogram),
     **{
         name: (BASE, {"text_config": TEXT, "vision_config": VISION}, captioned)

@@ -125,6 +125,7 @@ class Instances:
 
     def _paths_of(self, module: Any) -> tuple[str, ...] | None:
         if id(module) not in self._known:
+            paths: tuple[str, ...]
             if self._attaches_paths:
                 label = self._label_of(module)
                 paths = (label,) if label is not None and label in self._catalogue else ()

@@ -55,9 +55,11 @@ def _trace(call: Call) -> Work:
     return arithmetic_on(call.out, min(call[0].shape))
 
 
-@rule("scatter_add scatter_reduce")
 def _combining_scatter(call: Call) -> Work:
     return formulas.elementwise(call["index"].numel()) if is_inexact(call[0]) else FREE
+
+
+rule("scatter_add scatter_reduce")(_combining_scatter)
 
 
 @rule("scatter")
