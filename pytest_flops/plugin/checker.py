@@ -163,9 +163,7 @@ def _not_measured(attempt: Attempt) -> Iterator[Finding]:
     if attempt.budgets.is_marked and not attempt.measurements:
         yield Finding(
             "this test has a flops_budget or the flops fixture, but measured nothing",
-            [
-                "Take the flops fixture and call flops(model, *inputs), or remove marker and fixture."
-            ],
+            ["Call flops(model, *inputs) in it, or remove the marker and the fixture."],
         )
     for name in attempt.budgets.names:
         if name not in attempt.measurements:
