@@ -10,9 +10,11 @@ from pytest_flops.core.cost import Cost
 from pytest_flops.core.errors import FlopsError, UnknownModuleError, did_you_mean, reject_unknown
 from pytest_flops.core.spec import Spec
 from pytest_flops.core.text import rounded
-from pytest_flops.core.tree import Node, Tree, Uncounted, join_path, module_label
-from pytest_flops.render.document import document
+from pytest_flops.core.tree import Node, Tree, Uncounted, join_path, module_label, path_depth
+from pytest_flops.render.document import costly_modules, document
 from pytest_flops.scaling import Scaling
+
+_SCREEN_ROWS = 50
 
 
 class Figures:
@@ -178,4 +180,9 @@ class Report(ModuleReport):
         return table(self.to_dict(), depth, width)
 
     def __str__(self) -> str:
-        return self.table(depth=2)
+        """The table, as deep as fits a screen."""
+        rows = [path_depth(path) for path, _ in costly_modules(self.to_dict(), None)]
+        depth = 1
+        while depth < max(rows) and sum(row <= depth + 1 for row in rows) <= _SCREEN_ROWS:
+            depth += 1
+        return self.table(depth)

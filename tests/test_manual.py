@@ -17,8 +17,10 @@ def blocks(name, language):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_examples(pytester, name):
-    pytester.makepyfile(test_page="\n".join([*blocks(name, "python"), "def test_loaded(): pass"]))
-    assert pytester.runpytest_subprocess("--flops-update-baseline", "--flops-strict").ret == 0
+    pytester.makepyfile(test_page="\n".join(blocks(name, "python")))
+    result = pytester.runpytest_subprocess("--flops-update-baseline", "--flops-strict")
+    # Most examples assert as they are imported.
+    assert result.ret in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 def test_the_readmes_failure_is_the_real_one(pytester):

@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import collections
-import enum
 import functools
 import operator
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
 from pytest_flops.core import nest, randomness
 
-# Code, and objects that belong to the process rather than to a model.
-_OPAQUE_TYPES = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
-_OPAQUE_PACKAGES = (sys.stdlib_module_names | {"_pytest", "pytest", "pluggy", "pytest_flops"}) - {
-    "argparse",
-    "builtins",
-    "collections",
-    "functools",
-    "types",
-}
 _CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_CONTAINERS = frozenset({*_CONTAINERS, collections.OrderedDict})
 _LARGEST_ARRAY_COPIED = 1 << 20
@@ -101,7 +90,7 @@ class Snapshot:
             return
         if undo := randomness.generator_restorer(item) or _array_restorer(item):
             self._undo.append(undo)
-        elif not _is_opaque(cls):
+        elif not nest.is_opaque(cls):
             self._remember_attributes(item)
 
     def _remember_attributes(self, item: Any) -> None:
@@ -113,10 +102,6 @@ class Snapshot:
             for name, value in nest.slot_values(item).items():
                 self._undo.append(functools.partial(object.__setattr__, item, name, value))
                 object.__setattr__(item, name, self._visit(value))
-
-
-def _is_opaque(cls: type) -> bool:
-    return issubclass(cls, _OPAQUE_TYPES) or cls.__module__.partition(".")[0] in _OPAQUE_PACKAGES
 
 
 def _array_restorer(item: Any) -> Callable[[], object] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,19 +49,32 @@ def _is_numeric(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.dtype.kind not in "OSUTMm"
 
 
+def _is_whole(item: Any) -> bool:
+    """JAX would reorder a dict, or fail to, and would untie what NNX objects share."""
+    return type(item) is dict or _is_graph(item)
+
+
 def arrays_in(value: Any, without_caches: bool = False) -> Iterator[Any]:
-    """The arrays in pytrees, NNX objects and plain dataclasses."""
+    """The arrays in pytrees, NNX objects and dataclasses, and the traced ones in other objects."""
 
-    def is_leaf(item: Any) -> bool:
-        return _is_graph(item) or (without_caches and nest.is_cache(item))
+    def is_skipped(item: Any) -> bool:
+        return without_caches and nest.is_cache(item)
 
-    for leaf in jax.tree.leaves(value, is_leaf):
+    for leaf in jax.tree.leaves(value, lambda item: _is_whole(item) or is_skipped(item)):
         if isinstance(leaf, ARRAYS):
             yield from filter(_is_numeric, [leaf])
+        elif type(leaf) in nest.ATOMS or is_skipped(leaf):
+            continue
+        elif type(leaf) is dict:
+            yield from arrays_in([leaf[key] for key in sorted(leaf, key=str)], without_caches)
         elif _is_graph(leaf):
             yield from arrays_in(sys.modules["flax.nnx"].state(leaf, graph=True))
-        elif not (without_caches and nest.is_cache(leaf)) and _is_record(leaf):
-            yield from filter(_is_numeric, nest.leaves(leaf, ARRAYS))
+        else:
+            kind = ARRAYS if _is_record(leaf) else private.Tracer
+            found = nest.leaves(
+                leaf, kind, lambda item: nest.is_data(item) and not is_skipped(item)
+            )
+            yield from filter(_is_numeric, found)
 
 
 def _is_record(leaf: Any) -> bool:
@@ -69,6 +82,20 @@ def _is_record(leaf: Any) -> bool:
     return not callable(leaf) and (
         hasattr(leaf, "__dataclass_fields__") or isinstance(leaf, Mapping)
     )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    for leaf in jax.tree.leaves(value, _is_whole):
+        yield from _leaves(list(leaf.values())) if type(leaf) is dict else [leaf]
+
+
+def _with_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+    def leaf(item: Any) -> Any:
+        if type(item) is dict:
+            return {key: _with_leaves(convert, part) for key, part in item.items()}
+        return convert(item)
+
+    return jax.tree.map(leaf, value, is_leaf=_is_whole)
 
 
 def specs_in(value: Any) -> tuple[Spec, ...]:
@@ -81,8 +108,7 @@ def is_key(dtype: Any) -> bool:
 
 def holds_data(value: Any) -> bool:
     """Whether there is an array that is no random key, and no part of a module."""
-    leaves = jax.tree.leaves(value, _is_graph)
-    return any(isinstance(leaf, ARRAYS) and not is_key(leaf.dtype) for leaf in leaves)
+    return any(isinstance(leaf, ARRAYS) and not is_key(leaf.dtype) for leaf in _leaves(value))
 
 
 class Packed:
@@ -90,13 +116,13 @@ class Packed:
 
     def __init__(self, value: Any, dims: Mapping[str, int]) -> None:
         self._dims = dims
-        self._leaves, self._structure = jax.tree.flatten(value, _is_graph)
-        graphs = list(filter(_is_graph, self._leaves))
+        self._value = value
+        graphs = list(filter(_is_graph, _leaves(value)))
         self._graphdef, self._state = None, None
         if graphs:
             self._graphdef, self._state = sys.modules["flax.nnx"].split(graphs, graph=True)
         self.arrays: list[Any] = []
-        self._substitute(self._collect)
+        self._substituted(self._collect)
 
     def _collect(self, array: Any) -> Any:
         if isinstance(array, Spec):
@@ -107,21 +133,25 @@ class Packed:
             self.arrays.append(array)
         return array
 
-    def _substitute(self, convert: Any) -> tuple[list[Any], Any]:
+    def rebuilt(self, tracers: Sequence[Any]) -> Any:
+        remaining = iter(tracers)
+        return self._substituted(lambda array: next(remaining), merges=True)
+
+    def _substituted(self, convert: Callable[[Any], Any], merges: bool = False) -> Any:
         def leaf(item: Any) -> Any:
             if isinstance(item, ARRAYS):
                 return convert(item) if _is_numeric(item) else item
-            return nest.mapped(leaf, item, ARRAYS) if _is_record(item) else item
+            if _is_graph(item):
+                return next(graphs, item)
+            # In other objects, real arrays stay constants: the model may use them as static.
+            kind = ARRAYS if _is_record(item) else (Spec, jax.ShapeDtypeStruct)
+            return nest.mapped(leaf, item, kind, nest.is_data)
 
-        return list(map(leaf, self._leaves)), jax.tree.map(leaf, self._state)
-
-    def rebuilt(self, tracers: Sequence[Any]) -> Any:
-        remaining = iter(tracers)
-        leaves, state = self._substitute(lambda array: next(remaining))
-        if self._graphdef is not None:
+        graphs: Iterator[Any] = iter(())
+        state = jax.tree.map(leaf, self._state)
+        if merges and self._graphdef is not None:
             graphs = iter(sys.modules["flax.nnx"].graphlib.merge(self._graphdef, state))
-            leaves = [next(graphs) if _is_graph(leaf) else leaf for leaf in leaves]
-        return jax.tree.unflatten(self._structure, leaves)
+        return _with_leaves(leaf, self._value)
 
 
 def specs_as_zeros(value: Any, dims: Mapping[str, int]) -> Any:

@@ -12,15 +12,15 @@ from pytest_flops.engines.jax import private
 Trips = int | Mapping[str, int] | None
 
 # An explicit list, since some primitives hold jaxprs that never run.
-_CALLS = {
-    **dict.fromkeys(("jit", "pjit", "remat2", "checkpoint", "composite", "run_state"), "jaxpr"),
-    **dict.fromkeys(("run_scoped", "xla_metadata_call", "compute_on", "cudnn_fusion"), "jaxpr"),
-    **dict.fromkeys(("call", "closed_call", "core_call", "eval_jaxpr", "jaxpr_call"), "call_jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-    **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), "call"),
-    "linear_call": "callee",
-    "remat_opt": "fwd_jaxpr",
-}
+_CALLS = frozenset(
+    """
+    jit remat2 remat_opt composite run_state run_scoped xla_metadata_call compute_on cudnn_fusion
+    call closed_call eval_jaxpr jaxpr_call custom_jvp_call custom_vjp_call custom_vmap_call
+    custom_partitioning linear_call
+    """.split()  # noqa: SIM905
+)
+# Where a call keeps its body, which differs between primitives and between versions.
+_BODY_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
 
 
 class Bodies(NamedTuple):
@@ -33,7 +33,7 @@ class Bodies(NamedTuple):
 def bodies_of(eqn: Any, path: str, trips: Trips) -> Bodies | None:
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
-        body = params.get(_CALLS[name], params.get("jaxpr"))
+        body = next((params[key] for key in _BODY_PARAMETERS if key in params), None)
         return None if body is None else Bodies([] if _draws_random(body) else [(body, 1)])
     if name == "while":
         known = _trips_at(path, trips)

@@ -5,6 +5,7 @@ Read off the jaxpr, since Python sees a scan's body once or twice and a cached j
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from typing import Any
 
@@ -44,9 +45,24 @@ def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter
             counts[opening] += 0
             direct.add(opening)
         if bodies := bodies_of(eqn, here.paths[0], trips):
-            for body, times in bodies.runs:
-                for opening, inner in _openings(body, here, marks, trips).items():
+            found = [_openings(body, here, marks, trips) for body, _ in bodies.runs]
+            if bodies.are_alternatives:
+                _keep_busiest(found)
+            for openings_of_body, (_, times) in zip(found, bodies.runs, strict=True):
+                for opening, inner in openings_of_body.items():
                     counts[opening] += inner * (1 if bodies.is_parallel else times)
     for opening in direct:  # a gradient may have hoisted part of a scanned call out of its scan
         counts[opening] = counts[opening] or 1
     return counts
+
+
+def _keep_busiest(branches: list[Counter[Opening]]) -> None:
+    """Only one branch runs, so a module keeps the calls of the branch that calls it most."""
+    totals: list[Counter[tuple[str, ...]]] = [Counter() for _ in branches]
+    for total, branch in zip(totals, branches, strict=True):
+        for opening, times in branch.items():
+            total[opening.paths] += times * (opening.site is None or opening.site.is_call)
+    for total, branch in zip(totals, branches, strict=True):
+        for opening in branch:
+            if max(totals, key=operator.itemgetter(opening.paths)) is not total:
+                branch[opening] = 0

@@ -19,7 +19,7 @@ _PREFIX = "flops#"
 BACKWARD, SETUP, LOSS = (f"{_PREFIX}{name}" for name in ("backward", "setup", "loss"))
 _RECOMPUTE = "rematted_computation"
 # Scopes that libraries open for the profiler: ours, remat's, einsum's and Equinox's.
-_NOT_A_PATH = re.compile(rf"^{_PREFIX}|^checkpoint$|^{_RECOMPUTE}$|->|,|^eqx\.|^equinox\.|^$")
+_NOT_A_PATH = re.compile(rf"^{_PREFIX}|^checkpoint$|^{_RECOMPUTE}$|->|[,=]|^eqx\.|^equinox\.|^$")
 
 
 @dataclass(eq=False)

@@ -40,9 +40,11 @@ def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Op
         except Exception as error:
             if not adapter.recovers_from(error):
                 raise
-    if adapter.wants_another_trace():
-        with contextlib.suppress(Exception):  # the model cannot bear paths on its modules
+    for guessing in adapter.better_guesses():
+        adapter.guessing = guessing
+        with contextlib.suppress(Exception):  # the model may not bear paths on its modules
             tree = _attempt(adapter, model, (args, kwargs), options)
+            break
     _check_trips(tree, options)
     return tree.close()
 

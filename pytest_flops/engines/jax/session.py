@@ -58,6 +58,7 @@ class Session:
     def tracing(self) -> Iterator[None]:
         with patching.LOCK, self.patches as patches, _TRACE_KEY(self._key), jax.disable_jit(False):
             patches.enter_context(patching.collector_paused())
+            patches.enter_context(jax.check_tracer_leaks(False))  # we keep some, on purpose
             patches.callback(_active.reset, _active.set(self))
             patches.enter_context(self.rules.in_force())
             self.declared.install(patches)
@@ -98,7 +99,7 @@ class Session:
             return run(*args, **kwargs)
         site = Site(paths, type(module).__name__, specs_in(arguments), is_relative=is_relative)
         is_rehearsal = private.is_rehearsing() or (outer is not None and outer.is_rehearsal)
-        site.is_call = not is_rehearsal and (method == "__call__" or holds_data(arguments))
+        site.is_call = not is_rehearsal and _is_call(module, method, arguments)
         if outer is not None and is_same:  # a lifted transform has cloned the module
             outer.site.is_call, outer.site.kind = False, site.kind
         self.tree.uses(type(module))
@@ -111,6 +112,11 @@ class Session:
             self.running.pop()
         site.outputs = specs_in(result)
         return result
+
+
+def _is_call(module: Any, method: str, arguments: Any) -> bool:
+    """Not a getter, nor a function that a lifted transform runs as if it were a method."""
+    return method == "__call__" or (hasattr(type(module), method) and holds_data(arguments))
 
 
 def _is_part_of(outer: Running, module: Any, method: str) -> bool:

@@ -133,7 +133,7 @@ def _as_specs(output: Any) -> Any:
         return is_nnx(item, "Pytree", "Variable") or nest.is_cache(item)
 
     def convert(leaf: Any) -> Any:
-        return None if is_opaque(leaf) else nest.mapped(describe, leaf, ARRAYS)
+        return None if is_opaque(leaf) else nest.mapped(describe, leaf, ARRAYS, nest.is_data)
 
     try:
         return jax.tree.map(convert, output, is_leaf=is_opaque)

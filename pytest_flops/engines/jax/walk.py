@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from pytest_flops.core.declared import work_of
 from pytest_flops.core.formulas import FREE, Work
 from pytest_flops.core.tree import Phase, Tree, Uncounted
@@ -90,8 +92,7 @@ def _without_rule(eqn: Any, path: str) -> Uncounted | None:
         return Uncounted(name, path, f"it calls the foreign code {kernel!r}", target=repr(kernel))
     if not private.is_jax_own(eqn.primitive):
         return Uncounted(name, path, "a custom primitive hides its work", target=repr(name))
-    holds_code = any(word in name for word in ("call", "map")) or "jaxpr" in eqn.params
-    if holds_code:
+    if "call" in name or list(jaxprs_in_params(eqn.params)):
         return Uncounted(name, path, "it holds code that cannot be followed", target=repr(name))
     if any(is_inexact(operand.aval) for operand in (*eqn.invars, *eqn.outvars)):
         reason = "pytest-flops has no rule for this JAX primitive"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from pytest_flops.core import nest
 from pytest_flops.core.patching import Patches
 from pytest_flops.engines.torch import active, private
 from pytest_flops.engines.torch.operators import operator_of
-from pytest_flops.engines.torch.rules import attention, products, recurrent
+from pytest_flops.engines.torch.rules import attention, convolutions, products, recurrent
 from pytest_flops.engines.torch.rules.registry import Call
 from pytest_flops.engines.torch.stand_in import stand_in
 from pytest_flops.engines.torch.weightless import Form
@@ -28,12 +29,19 @@ _RECURRENT = {
     }.items()
     for overload in ("input", "data")
 }
+_CONVOLUTIONS = [
+    getattr(packet, overload)
+    for rank in (1, 2, 3)
+    for packet in (getattr(_aten, f"conv{rank}d"), getattr(_aten, f"conv_transpose{rank}d"))
+    for overload in packet.overloads()
+]
 _RULES: dict[Any, Callable[[Call], Any]] = {
     _aten.scaled_dot_product_attention.default: attention.scaled_dot_product,
     _aten.einsum.default: products.einsum,
     _aten.tensordot.default: products.tensordot,
     _aten.linalg_vecdot.default: products.vecdot,
     **_RECURRENT,
+    **{op: functools.partial(convolutions.of_complex_numbers, op) for op in _CONVOLUTIONS},
     **dict.fromkeys(private.linear_cross_entropy_operators(), products.linear_cross_entropy),
 }
 
@@ -41,6 +49,15 @@ _RULES: dict[Any, Callable[[Call], Any]] = {
 def install(patches: Patches) -> None:
     for op in _RULES:
         patches.enter_context(private.kernel_wrapped(op, functools.partial(call, op)))
+    if "torch.nn.attention.bias" in sys.modules:
+        for name in ("causal_lower_right", "causal_upper_left"):
+            patches.intercept(f"torch.nn.attention.bias.{name}", _unseen)
+
+
+def _unseen(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A causal bias is a tensor subclass that cannot be made under any dispatch mode."""
+    with private.modes_paused():
+        return original(*args, **kwargs)
 
 
 def handles(op: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ import torch
 from pytest_flops.core import nest
 from pytest_flops.core.patching import Patches, own_methods, wrapped
 from pytest_flops.core.spec import Spec, describe
-from pytest_flops.core.tree import Node, join_path
+from pytest_flops.core.tree import Node, Uncounted, join_path
 from pytest_flops.engines.torch import active, private
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Modules:
         self._nodes: dict[int, Node] = {}
         self._weight_owners: list[tuple[Node, torch.nn.Module, bool]] = []
         self._classes: set[type] = set()
+        self._thread = threading.get_ident()
         self._task = private.graph_task()
         if root is not None:
             self._register(root, "")
@@ -107,11 +109,13 @@ class Modules:
         __tracebackhide__ = True
         session = self._session
         ledger = session.ledger
+        node = self._nodes.get(id(module))
+        if node is not None and threading.get_ident() != self._thread:
+            ledger.tree.cannot_count(Uncounted("thread", node.path, "it runs in another thread"))
         if active.local.session is not session or (
             name != "__call__" and ledger.running_module is module
         ):
             return original(module, *args, **kwargs)
-        node = self._nodes.get(id(module))
         if node is None:
             self._on_unregistered(module)
         is_main = name in ("__call__", "forward")

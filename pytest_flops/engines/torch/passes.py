@@ -25,6 +25,8 @@ from pytest_flops.engines.torch.weightless import Form
 
 # How C++ code complains when it reaches for a weightless tensor's memory.
 _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer")
+# A meta kernel may lay its result out otherwise than the real one, so only a real run can tell.
+_OTHER_LAYOUT = "view size is not compatible"
 
 
 def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Tree:
@@ -81,7 +83,9 @@ def _attempt(session: Session, model: Any, args: Any, kwargs: Any) -> None:
             if session.options.backward and torch.is_grad_enabled():
                 _backward(session, output)
     except (NeedsValues, Exception) as error:
-        if not session.executes and any(text in str(error) for text in _NO_MEMORY):
+        can_run = session.options.execute == "auto" and not session.inputs.has_abstract
+        symptoms = (*_NO_MEMORY, _OTHER_LAYOUT) if can_run else _NO_MEMORY
+        if not session.executes and any(text in str(error) for text in symptoms):
             line = model_line(traceback.extract_tb(error.__traceback__))
             session.values.first_read = Read("code outside PyTorch", "", line, deferred=False)
         if session.values.first_read is None:
@@ -128,8 +132,7 @@ def _plain(output: Any) -> Any:
 
 
 def _holds_outputs(item: Any) -> bool:
-    is_code = callable(item) and not hasattr(item, "__dataclass_fields__")
-    return not (is_code or nest.is_cache(item))
+    return (nest.is_data(item) or hasattr(item, "__dataclass_fields__")) and not nest.is_cache(item)
 
 
 def _backward(session: Session, output: Any) -> None:

@@ -85,13 +85,20 @@ def kernel_wrapped(op: Any, around: Callable[..., Any]) -> Iterator[None]:
     """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:
-        for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"):
+        for key in _autograd_keys():
             original = torch.library.get_kernel(op, key).call_boxed
             kernel = functools.partial(_with_keys, around, original)
             library.impl(op, kernel, key, with_keyset=True)
         yield
     finally:
         library._destroy()
+
+
+@functools.cache
+def _autograd_keys() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [f"Autograd{_C._dispatch_key_for_device(device)}" for device in devices]
 
 
 def _with_keys(around: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

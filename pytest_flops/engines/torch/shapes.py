@@ -106,6 +106,16 @@ def _addmm(call: Call) -> Any:
     return product
 
 
+def _convolution(call: Call) -> Any:
+    """The meta kernel ignores `channels_last`."""
+    result = torch.ops.aten.convolution(*call.args)
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(result.ndim)
+    operands = call.args[:2] if layout else ()
+    if any(t.is_contiguous(memory_format=layout) and not t.is_contiguous() for t in operands):
+        return torch.empty_like(result, memory_format=layout)
+    return result
+
+
 def _grouped_product(call: Call) -> Any:
     # The meta kernel takes bfloat16 alone.
     left, right = call[0], call[1]
@@ -130,6 +140,7 @@ def _margin_loss(call: Call) -> Any:
 _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_grouped_mm": _grouped_product,
     "addmm": _addmm,
+    "convolution": _convolution,
     "_sparse_addmm": _addmm,
     "_ctc_loss": _ctc_loss,
     "multi_margin_loss": _margin_loss,

@@ -76,6 +76,8 @@ class Weightless(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, *rest: Any, **keywords: Any) -> Any:  # type: ignore[override]
         if "_has_compatible_shallow_copy_type" in str(func):  # asked by `become`
             return True
+        if session := active.local.session:  # code that switches dispatch modes off
+            session.values.require(str(func))
         _refuse(str(func))  # during a count, its mode answers before this is asked
 
     def become(self, form: Form) -> None:

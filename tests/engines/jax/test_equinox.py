@@ -44,6 +44,11 @@ def test_paths_and_parameters(make):
     assert (report.params, report["parts.1"].params, report["parts.1"].calls) == (512, 256, 1)
 
 
+def test_a_mapped_module_keeps_its_weights():
+    report = count(jax.jit(jax.vmap(eqx.nn.Sequential([linear(), linear()]))), X)
+    assert [matmul(report[path]) for path in ("layers.0", "layers.1")] == [(U, U), (U, 2 * U)]
+
+
 def test_a_bound_method():
     assert matmul(count(Call(in_turn, [linear(), linear()]).first, X)["parts.0"]) == (U, U)
 

@@ -72,6 +72,18 @@ def test_a_child_mapped_over_three():
     assert (matmul(child), child.calls, child.params) == ((3 * U, 3 * U), 1, 3 * WIDTH**2)
 
 
+def test_calls_in_lifted_control_flow():
+    def forward(self, x):
+        block = Block(name="block")
+        if self.is_initializing():
+            return block(x)
+        x = nn.cond(x.sum() > 0, lambda b, x: b(b(x)), lambda b, x: b(x), block, x)
+        return nn.while_loop(lambda b, x: x.sum() > 0, lambda b, x: b(x), block, x)
+
+    block = count.using(backward=False, while_trips=5)(Call(forward), X)["block"]
+    assert (block.calls, block.matmul.forward) == (7, 7 * U)
+
+
 def test_rnn():
     report = count(nn.RNN(nn.LSTMCell(16)), spec(4, 32, 16))
     assert (report.matmul.forward, report["cell"].calls) == (524_288, 32)

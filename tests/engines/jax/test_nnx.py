@@ -125,10 +125,10 @@ def test_containers(wrap):
 
 def test_siblings_stacked_in_the_forward_pass():
     def forward(self, x):
-        return scan(jax.tree.map(lambda *parts: jnp.stack(parts), *self.layers), x)
+        return self.last(scan(jax.tree.map(lambda *parts: jnp.stack(parts), *self.layers), x))
 
-    report = count(Call(forward, layers=nnx.List(Block() for _ in range(3))), X)
-    assert matmul(report) == (3 * U, 6 * U)
+    report = count(Call(forward, layers=nnx.List(Block() for _ in range(3)), last=Block()), X)
+    assert (matmul(report), matmul(report["last"])) == ((4 * U, 8 * U), (U, 2 * U))
     assert (matmul(report["layers.2.dense"]), report["layers.2"].calls) == ((U, 2 * U), 1)
 
 

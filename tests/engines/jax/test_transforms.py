@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -220,6 +221,31 @@ def test_only_arrays_are_traced():
     )
     static = {"speed": mode.fast, "name": "a", "nothing": None, "empty": {}}
     assert count(function, W, arrays, 2, [True, 0.5], **static).matmul.forward == 8 * U
+
+
+def test_plain_objects_and_dicts_of_any_keys_hold_arrays():
+    def function(w, batch):
+        first = next(iter(batch.fields.values()))
+        return types.SimpleNamespace(result=first @ w)
+
+    with jax.checking_leaks():
+        report = count(function, W, types.SimpleNamespace(fields={"z": X, 1: spec(1, WIDTH)}))
+    assert matmul(report) == matmul(count(lambda w, d: d[1] @ w, W, {1: X, "a": 0})) == (U, U)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lax.composite(lambda w, x: x @ w, name="mine.product"),
+        lambda w, x: jax.vmap(jax.custom_batching.sequential_vmap(lambda row: row @ w))(x),
+        lambda w, x: lax.map(lambda row: row @ w, x, batch_size=3),
+        lambda w, x: jax.pmap(lambda part: part @ w)(x[None]),
+        lambda w, x: lax.platform_dependent(x, tpu=lambda x: x @ w @ w, default=lambda x: x @ w),
+    ],
+    ids=["composite", "custom_vmap", "map", "pmap", "platform"],
+)
+def test_other_calls_are_followed(product):
+    assert forward_only(product, W, X).matmul.forward == U
 
 
 def test_a_changed_argument_is_counted_and_undone():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -316,6 +317,20 @@ def test_a_function_that_computes_in_numpy_is_listed(count):
 
     with pytest.warns(UncountedWarning, match="Outside"):
         count.using(backward=False)(Call(lambda m, x: Outside.apply(m.net(x)), net=linear()), X)
+
+
+def test_a_module_in_another_thread_is_listed():
+    model = Call(lambda m, x: pool.submit(m.layer, x).result(), layer=linear())
+    with ThreadPoolExecutor(1) as pool, pytest.warns(UncountedWarning, match="thread in layer"):
+        pytest_flops.count.using(execute="always")(model, X)
+
+
+def test_channels_last_survives_a_convolution():
+    convolution = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+    model = Call(lambda m, x: m.conv(x).relu().permute(0, 2, 3, 1).view(-1, 4), conv=convolution)
+    assert pytest_flops.count.using(execute="never")(model, spec(2, 4, 8, 8)).outputs == (
+        spec(72, 4),
+    )
 
 
 def test_hooks_run_and_are_counted(count):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -74,6 +75,25 @@ def test_product_in_inference_mode(count, name):
 def test_complex_multiply_add_is_eight(count):
     layer = nn.Linear(4, 5, bias=False, dtype=torch.complex64)
     assert matmul(count(layer, spec(3, 4, dtype="complex64"))) == (8 * 60, 8 * 60)
+
+
+@pytest.mark.parametrize(("kind", "positions"), [(nn.Conv1d, 14), (nn.ConvTranspose1d, 16)])
+def test_complex_convolution(count, kind, positions):
+    report = count(kind(4, 4, 3, dtype=torch.complex64), spec(1, 4, 16, dtype="complex64"))
+    assert matmul(report) == (8 * positions * 48,) * 2
+
+
+def test_a_causal_bias_object(count):
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, causal_lower_right(2, 4))
+
+    report = count.using(attention="masked")(attend, spec(1, 1, 2, 8), spec(1, 1, 4, 8))
+    assert report.matmul.forward == 4 * (3 + 4) * 8
+
+
+def test_a_packed_sequence_as_an_argument(count):
+    packed = nn.utils.rnn.pack_sequence([torch.ones(4, 3), torch.ones(2, 3)])
+    assert count(nn.RNN(3, 5), packed).matmul.forward == 2 * 6 * 5 * (3 + 5)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

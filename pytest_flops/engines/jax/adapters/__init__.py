@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from typing import Any
 
@@ -15,6 +16,10 @@ def _imported(library: str, adapter: str) -> Any:
     return importlib.import_module(f"{__name__}.{adapter}") if library in sys.modules else None
 
 
+def _innermost(function: Any) -> Any:
+    return inspect.unwrap(function, stop=lambda item: hasattr(type(item), "__dataclass_fields__"))
+
+
 def adapter_for(model: Any) -> Adapter:
     linen = _imported("flax.linen", "linen")
     loaded = _imported("flax.nnx", "nnx"), _imported("equinox", "equinox")
@@ -24,4 +29,6 @@ def adapter_for(model: Any) -> Adapter:
     for family in families:
         if isinstance(model, family.module_type):
             return InstanceAdapter(model, family)
+        if isinstance(inner := _innermost(model), family.module_type):
+            return InstanceAdapter(inner, family, wrapper=model)
     return FunctionAdapter(model, families, linen and linen.follow_modules)

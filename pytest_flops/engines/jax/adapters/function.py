@@ -9,8 +9,8 @@ import jax
 
 from pytest_flops.core.errors import ArgumentError
 from pytest_flops.core.options import Options
-from pytest_flops.engines.jax.adapters.instances import Family, Instances
-from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, key_names
+from pytest_flops.engines.jax.adapters.instances import Family, Instances, better_guesses
+from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
 from pytest_flops.engines.jax.arguments import ARRAYS, arrays_in
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ class FunctionAdapter(Adapter):
         super().__init__(model)
         self._families = families
         self._follow_linen = follow_linen
-        self._attaches_paths = False
 
     def begin(self, session: Session, arguments: Arguments) -> None:
         self.parameters, self.sizes = [], []
@@ -35,7 +34,7 @@ class FunctionAdapter(Adapter):
             self._follow_linen(session)
         self._instances = {}
         for family in self._families:
-            instances = Instances(session, family, self._attaches_paths)
+            instances = Instances(session, family, self.guessing)
             self._instances[family.module_type] = instances
             instances.follow_declared_classes()
             if family.on_assembly is not None:
@@ -82,9 +81,8 @@ class FunctionAdapter(Adapter):
         ]
         return kept, kwargs
 
-    def wants_another_trace(self) -> bool:
-        self._attaches_paths = any(one.had_to_guess for one in self._instances.values())
-        return self._attaches_paths
+    def better_guesses(self) -> Iterator[Guessing]:
+        return better_guesses(self._instances.values())
 
 
 def _positions(options: Options, given: int) -> list[int]:

@@ -2,22 +2,22 @@
 
 A module is known by its identity, until a transform copies it. If that happens, the model is
 traced again with a path attached to each module. Stacking siblings fails on those differing
-paths; then the first trace stands, where a copy's work is shared by the modules it may be.
+paths; then a copy's work is shared by the modules that it may be.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from pytest_flops.core import nest
 from pytest_flops.core.patching import own_methods
-from pytest_flops.core.tree import join_path
-from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, key_names
+from pytest_flops.core.tree import join_path, path_depth
+from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
 from pytest_flops.engines.jax.arguments import arrays_in, is_nnx
 
 if TYPE_CHECKING:
@@ -39,16 +39,22 @@ class Family(NamedTuple):
 class Instances:
     """The modules of one trace."""
 
-    def __init__(self, session: Session, family: Family, attaches_paths: bool) -> None:
+    def __init__(self, session: Session, family: Family, guessing: Guessing) -> None:
         self._session = session
         self._family = family
-        self._attaches_paths = attaches_paths
+        self._attaches_paths, self._ruled_out = guessing
         self._known: dict[int, tuple[Any, tuple[str, ...]]] = {}
         self._catalogue: dict[str, Any] = {}  # the user's own modules, by first path
         self._first_path: dict[str, str] = {}  # of each repeat of a shared module
         self._followed: set[type] = set()
         self._modes: set[bool] = set()
-        self.had_to_guess = False
+        self._guessed: set[int] = set()
+        self.surely_called: set[str] = set()
+        self.traced_copies: dict[int, Any] = {}  # by the identity of the user's own module
+
+    @property
+    def had_to_guess(self) -> bool:
+        return bool(self._guessed)
 
     def _parts(self, module: Any) -> Iterator[tuple[str, Any]]:
         def is_leaf(item: Any) -> bool:
@@ -131,11 +137,15 @@ class Instances:
                 paths = (label,) if label is not None and label in self._catalogue else ()
             else:
                 paths = self._look_alikes(module)
-                self.had_to_guess |= bool(paths)
             if not paths:
                 return None
+            certain = set(self._known)
             self.adopt(module, paths)
-        return self._known[id(module)][1]
+            self._guessed |= self._known.keys() - certain
+        paths = self._known[id(module)][1]
+        if id(module) not in self._guessed:
+            self.surely_called.update(paths)
+        return paths
 
     def _look_alikes(self, module: Any) -> tuple[str, ...]:
         """The shallowest modules of its class and shapes, below the caller if there are any."""
@@ -144,13 +154,14 @@ class Instances:
             return sorted(array.shape for array in arrays_in(self.weights(item)))
 
         paths = [path for path, other in self._catalogue.items() if type(other) is type(module)]
+        paths = [path for path in paths if path not in self._ruled_out] or paths
         own = shapes(module)
         paths = [path for path in paths if shapes(self._catalogue[path]) == own] or paths
         callers = self._session.running[-1].site.paths if self._session.running else ("",)
         inside = tuple(f"{caller}." if caller else "" for caller in callers)
         paths = [path for path in paths if path.startswith(inside)] or paths
-        depth = min((path.count(".") + bool(path) for path in paths), default=0)
-        return tuple(path for path in paths if path.count(".") + bool(path) == depth)
+        depth = min((path_depth(path) for path in paths), default=0)
+        return tuple(path for path in paths if path_depth(path) == depth)
 
     def _follow(self, cls: type) -> None:
         self._session.tree.uses(cls)
@@ -165,6 +176,9 @@ class Instances:
         @functools.wraps(method, updated=())
         def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
+            module = (
+                self.traced_copies.get(id(module), module) if self._session.is_active else module
+            )
             run = method.__get__(module, type(module))
             if not self._session.is_active or not isinstance(module, self._family.module_type):
                 return run(*args, **kwargs)
@@ -185,14 +199,21 @@ class Instances:
             self._follow(rule.target)
 
 
+def better_guesses(traced: Iterable[Instances]) -> Iterator[Guessing]:
+    if unsure := [instances for instances in traced if instances.had_to_guess]:
+        yield Guessing(attaches_paths=True)
+        yield Guessing(ruled_out=frozenset().union(*(one.surely_called for one in unsure)))
+
+
 class InstanceAdapter(Adapter):
-    def __init__(self, model: Any, family: Family) -> None:
+    def __init__(self, model: Any, family: Family, wrapper: Any = None) -> None:
+        """`wrapper` is a transformed function, such as `jax.vmap(model)`, that calls the model."""
         super().__init__(model)
         self._family = family
-        self._attaches_paths = False
+        self._wrapper = wrapper
 
     def begin(self, session: Session, arguments: Arguments) -> Any:
-        self._instances = Instances(session, self._family, self._attaches_paths)
+        self._instances = Instances(session, self._family, self.guessing)
         self._instances.catalogue(self.model, "")
         self._instances.follow_declared_classes()
         return self.model
@@ -200,10 +221,10 @@ class InstanceAdapter(Adapter):
     def run(self, held: Any, arguments: Arguments, call: Callable[[Any], None]) -> None:
         __tracebackhide__ = True
         self._instances.adopt(held, ("",))
+        self._instances.traced_copies[id(self.model)] = held
         self.parameters = list(arrays_in(self._instances.weights(held)))
-        call(held)
+        call(held if self._wrapper is None else self._wrapper)
         self.state = list(arrays_in(held))
 
-    def wants_another_trace(self) -> bool:
-        self._attaches_paths = self._instances.had_to_guess
-        return self._attaches_paths
+    def better_guesses(self) -> Iterator[Guessing]:
+        return better_guesses([self._instances])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
+class Guessing(NamedTuple):
+    """How a trace recognises the copies that transforms make of modules."""
+
+    attaches_paths: bool = False
+    ruled_out: frozenset[str] = frozenset()  # modules that the model calls as themselves
+
+
 class Adapter:
     """Serves each trace of one model in turn, from `begin` on."""
 
@@ -23,6 +30,7 @@ class Adapter:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self.guessing = Guessing()
         self.parameters: list[Any] = []  # the tracers to differentiate, once `run` has returned
         self.state: list[Any] = []  # what the model holds after the call
         self.sizes: list[tuple[Sequence[str], Hashable, int]] = []  # of weights without a node yet
@@ -43,9 +51,9 @@ class Adapter:
         """Whether another trace can get past this error."""
         return False
 
-    def wants_another_trace(self) -> bool:
-        """Whether another one could tell modules apart that this one could not."""
-        return False
+    def better_guesses(self) -> Iterator[Guessing]:
+        """Ways in which another trace could tell apart modules that this one could not."""
+        return iter(())
 
     def take_parameters(self, tree: Any) -> None:
         """From a pytree whose keys spell the modules' paths."""

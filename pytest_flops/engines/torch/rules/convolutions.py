@@ -6,8 +6,11 @@ import functools
 import math
 from typing import Any
 
+import torch
+
 from pytest_flops.core import formulas
 from pytest_flops.core.formulas import Work
+from pytest_flops.engines.torch import private
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
 
 
@@ -56,6 +59,17 @@ def _time_batch_channel(call: Call) -> Fused:
     steps, batch, _ = call.out.shape
     taps = formulas.convolution(batch, steps, call[1].numel())
     return each_operand(taps, call[0], call[1], extra=call.out.numel())
+
+
+def of_complex_numbers(op: Any, call: Call) -> Fused | None:
+    """PyTorch would spell it as three real convolutions, which is its kernel's trick."""
+    if not call[1].is_complex():
+        return None
+    with private.modes_paused(), torch.no_grad():
+        twins = [torch.empty(operand.shape, device="meta") for operand in call.args[:2]]
+        result = op(*twins, None, *call.args[3:], **call.kwargs)
+    taps = _taps(call[0], result, call[1], "transpose" in str(op))
+    return each_operand(taps, call[0], call[1], extra=_bias(call["bias"], result).other)
 
 
 def _quantized(transposed: bool, call: Call) -> Work:
