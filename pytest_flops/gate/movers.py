@@ -11,6 +11,7 @@ from pytest_flops.core.tree import module_label, parent_path, unnumbered
 from pytest_flops.gate.entry import Entry, at_one_depth
 
 MOST_ROWS = 8
+_NOISE = 50  # a change this many times smaller than the largest explains nothing
 
 
 class Mover(NamedTuple):
@@ -43,7 +44,9 @@ def movers(
                 groups[unnumbered(path)][side][path] = figure
     parents = _parents(before) | _parents(after)
     found = [row for old, new in groups.values() for row in _rows(old, new, parents)]
-    return sorted(found, key=lambda row: (-abs(row.growth), natural(row.label)))
+    found.sort(key=lambda row: (-abs(row.growth), natural(row.label)))
+    largest = {row.growth > 0: abs(row.growth) for row in reversed(found)}
+    return [row for row in found if abs(row.growth) * _NOISE >= largest[row.growth > 0]]
 
 
 def _rows(old: dict[str, int], new: dict[str, int], parents: set[str]) -> Iterator[Mover]:

@@ -190,9 +190,8 @@ def test_the_message(project):
     result.stdout.fnmatch_lines(
         [
             "forward grew 8.21 G -> 8.90 G (+8.4%, tolerance 2%)",
-            "  module                    baseline            now         change",
-            "  layer3.{0..5}.conv2         1.39 G         2.08 G         +49.6%",
-            "  fc                     820,000,000    820,000,002    +0.0000002%",
+            "  module                 baseline       now    change",
+            "  layer3.{0..5}.conv2      1.39 G    2.08 G    +49.6%",
             f"If this is intended: pytest {UPDATE} 'test_a.py::test_m'",
             "=* flops =*",
         ],
