@@ -13,6 +13,7 @@ from pytest_flops.core import declared
 from pytest_flops.core.errors import ArgumentError, FlopsError, UncountedWarning
 from pytest_flops.core.options import Options
 from pytest_flops.core.tree import Tree
+from pytest_flops.engines.recognition import unwrapped
 from pytest_flops.report import Report
 from pytest_flops.scaling import REACH, REACH_WITH_MASKS, Scaling, Sizes
 
@@ -49,9 +50,10 @@ class Counter:
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Report:
         __tracebackhide__ = True
         self._before()
-        model, args, kwargs, options = engines.unwrapped(model, args, kwargs, self._options)
-        engine = engines.choose(model, (args, kwargs), options.framework)
-        tree = engine.count(model, args, kwargs, options)
+        model, args, kwargs, options = unwrapped(model, args, kwargs, self._options)
+        with engines.keeping_imports():
+            engine = engines.choose(model, (args, kwargs), options.framework)
+            tree = engine.count(model, args, kwargs, options)
         as_now = engine.ambient_state()
 
         def recount(dims: Sizes) -> Tree:
@@ -76,7 +78,10 @@ class Counter:
                     "meaning for it. Leave it out, or call count instead."
                 )
         watched = Watched()
-        with engines.choose_for_watch(model).watch(model, self._options) as tree:
+        with (
+            engines.keeping_imports(),
+            engines.choose_for_watch(model).watch(model, self._options) as tree,
+        ):
             yield watched
         watched._report = self._finish(tree, _no_recount)
 
