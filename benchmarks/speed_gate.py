@@ -56,7 +56,7 @@ def many_measurements():
 def unused_plugin():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_plain.py").write_text(PLAIN)
-        pairs = [(run(folder, *PLUGIN), run(folder)) for _ in range(15)]
+        pairs = [(run(folder, *PLUGIN), run(folder)) for _ in range(40)]
     loaded, without = map(min, zip(*pairs, strict=True))
     case, ratio = "2,000 trivial tests that do not use it", f"{loaded / without - 1:+.1%}"
     return [[case, f"{loaded:.2f} s", f"no plugin: {without:.2f} s", ratio, "under 5%"]]

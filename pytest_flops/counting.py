@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
-from pytest_flops import engines
 from pytest_flops.core import declared
 from pytest_flops.core.errors import ArgumentError, FlopsError, UncountedWarning
 from pytest_flops.core.options import Options
 from pytest_flops.core.tree import Tree
+from pytest_flops.engines import choose, choose_for_watch, keeping_imports
 from pytest_flops.engines.recognition import unwrapped
 from pytest_flops.report import Report
 from pytest_flops.scaling import REACH, REACH_WITH_MASKS, Scaling, Sizes
@@ -51,8 +51,8 @@ class Counter:
         __tracebackhide__ = True
         self._before()
         model, args, kwargs, options = unwrapped(model, args, kwargs, self._options)
-        with engines.keeping_imports():
-            engine = engines.choose(model, (args, kwargs), options.framework)
+        with keeping_imports():
+            engine = choose(model, (args, kwargs), options.framework)
             tree = engine.count(model, args, kwargs, options)
         as_now = engine.ambient_state()
 
@@ -79,8 +79,8 @@ class Counter:
                 )
         watched = Watched()
         with (
-            engines.keeping_imports(),
-            engines.choose_for_watch(model).watch(model, self._options) as tree,
+            keeping_imports(),
+            choose_for_watch(model).watch(model, self._options) as tree,
         ):
             yield watched
         watched._report = self._finish(tree, _no_recount)

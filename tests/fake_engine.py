@@ -4,11 +4,11 @@ This file is also copied into each test project as its conftest.py.
 """
 
 import contextlib
+import importlib
 import types
 
 import pytest
 
-from pytest_flops import engines
 from pytest_flops.core.formulas import Work
 from pytest_flops.core.tree import Phase, Tree, Uncounted
 
@@ -37,7 +37,9 @@ def _count(model, args, kwargs, options):
 
 def install(monkeypatch):
     engine = types.SimpleNamespace(count=_count, ambient_state=lambda: contextlib.nullcontext)
-    monkeypatch.setattr(engines, "choose", lambda *arguments: engine)
+    monkeypatch.setattr(
+        importlib.import_module("pytest_flops.counting"), "choose", lambda *arguments: engine
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -7,17 +7,12 @@ again later under the same framework settings.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import importlib
-import inspect
 import re
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_flops.core import nest
 from pytest_flops.core.errors import ArgumentError, FlopsError
 from pytest_flops.engines.recognition import FRAMEWORK_OF_PACKAGE, framework_of, infer
 
@@ -26,20 +21,19 @@ _EXTRAS = {"torch": "torch", "jax": "flax"}
 OLDEST = {"torch": (2, 13), "jax": (0, 10), "flax": (0, 12, 8)}
 
 
-_lazy_imports: dict[str, types.ModuleType] = {}
-
-
 @contextlib.contextmanager
 def keeping_imports() -> Iterator[None]:
     """`pytester` unloads what a run imported, and parts of PyTorch cannot be imported twice."""
-    for name, module in _lazy_imports.items() if sys.modules.get("torch") else ():
+    # Kept on torch itself, since this module may be unloaded too.
+    kept = getattr(sys.modules.get("torch"), "__dict__", {}).setdefault("_pytest_flops_imports", {})
+    for name, module in kept.items():
         sys.modules.setdefault(name, module)
     before = set(sys.modules)
     try:
         yield
     finally:
         new = (name for name in sys.modules.keys() - before if name.startswith("torch."))
-        _lazy_imports.update((name, sys.modules[name]) for name in new)
+        kept.update((name, sys.modules[name]) for name in new)
 
 
 def choose(model: Any, arguments: Any, framework: str | None) -> Any:

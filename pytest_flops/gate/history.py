@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path, PurePosixPath
 
 from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.layout import FOLDER, source_of
 from pytest_flops.gate import codec, store
 from pytest_flops.gate.change import Change
 from pytest_flops.gate.codec import Baseline, UnreadableBaseline
 from pytest_flops.gate.entry import Entries
+from pytest_flops.layout import FOLDER, source_of
 
 
 def changes_since(ref: str, folder: Path) -> list[Change]:

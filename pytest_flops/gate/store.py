@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.layout import FOLDER
 from pytest_flops.gate import codec
 from pytest_flops.gate.codec import Baseline, UnreadableBaseline
 from pytest_flops.gate.entry import Entries
+from pytest_flops.layout import FOLDER
 
 
 def read(path: Path) -> Baseline:

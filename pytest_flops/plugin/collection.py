@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_flops.core.layout import baseline_of, orphans
+from pytest_flops.layout import baseline_of, orphans
 from pytest_flops.plugin.naming import key_of
 from pytest_flops.plugin.options import Settings
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_flops.core.errors import ArgumentError, did_you_mean
-from pytest_flops.core.layout import FOLDER
+from pytest_flops.layout import FOLDER
 
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
 # Each key's help, and the types that it may have: pytest's native TOML table does not convert.
@@ -99,6 +98,7 @@ def _ini(config: pytest.Config, key: str) -> Any:
 
 
 def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
+    from pytest_flops.core.errors import ArgumentError
     from pytest_flops.gate.budget import parse_field
 
     if str(given.get("depth")).isdecimal():
@@ -114,6 +114,8 @@ def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
 def _output(text: str, folder: Path) -> Output:
     kind, _, given = text.partition(":")
     if kind not in _SUFFIXES:
+        from pytest_flops.core.errors import did_you_mean
+
         raise pytest.UsageError(
             f"--flops-report={text}: {kind!r} is no kind of report.{did_you_mean(kind, _SUFFIXES)} "
             f"The choices are: {', '.join(_SUFFIXES)}."

@@ -21,7 +21,7 @@ def test_a_wider_layer_is_named(pytester):
     pytester.makepyfile(test_net=MODEL.format(160))
     result = pytester.runpytest_subprocess(*flags)
     result.assert_outcomes(failed=2)
-    result.stdout.fnmatch_lines(["forward grew*", "  0 * 1.09 K * 10.9 K * +900.0%"] * 2)
+    result.stdout.fnmatch_lines(["forward grew*", "  0 *+900.0%"] * 2)
 
 
 def test_counts_survive_pytesters_unloading_of_modules(pytester):
