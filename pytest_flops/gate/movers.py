@@ -53,7 +53,10 @@ def _rows(old: dict[str, int], new: dict[str, int], parents: set[str]) -> Iterat
     if sum(old.values()) == sum(new.values()):
         return  # work only moved between repeats, as routing moves it between experts
     pairs = _paired(old, new)
-    for label, paths in folded(pairs):
+    alike = defaultdict(list)  # repeats fold only if they changed alike
+    for path, (before, after) in pairs.items():
+        alike[change(before, after)].append(path)
+    for label, paths in (row for similar in alike.values() for row in folded(similar)):
         before, after = map(sum, zip(*(pairs[path] for path in paths), strict=True))
         if before != after:
             yield Mover(_label(label, paths, parents), before, after)

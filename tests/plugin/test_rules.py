@@ -199,6 +199,12 @@ def test_the_message(project):
     )
 
 
+def test_repeats_that_changed_differently_are_not_folded(project):
+    project.measure("{'net.0': 100, 'net.1': 100, 'net.2': 100}, backward=None").record()
+    result = project.measure("{'net.0': 110, 'net.1': 300, 'net.2': 110}, backward=None").run()
+    fails(result, "net.1 100 300 +200.0% net.{0,2} 200 220 +10.0%")
+
+
 def test_an_inserted_layer_is_told_from_those_that_it_renumbers(project):
     project.measure("{'net.0': 100, 'net.1': 900}, backward=None").record()
     result = project.measure("{'net.0': 100, 'net.1': 55, 'net.2': 900}, backward=None").run()
