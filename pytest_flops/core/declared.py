@@ -107,7 +107,7 @@ def register_cost(target: Any) -> Callable[[_Function], _Function]:
         if not callable(function):
             raise ArgumentError(f"A cost rule is a function that returns a Cost, not {function!r}.")
         earlier = _registered.get(key)
-        if earlier is not None and earlier.function is not function:
+        if earlier is not None and _source(earlier.function) != _source(function):
             raise ArgumentError(
                 f"{earlier} is already registered. Remove one of the two, or override it for one "
                 "count with .using(costs={target: rule})."
@@ -116,6 +116,14 @@ def register_cost(target: Any) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def _source(function: Any) -> Any:
+    """The same for a function that is defined again, as in a notebook or a reloaded module."""
+    code = getattr(function, "__code__", None)
+    return (
+        function if code is None else (function.__module__, code.co_qualname, code.co_firstlineno)
+    )
 
 
 def _key(target: Any) -> Any:

@@ -116,19 +116,19 @@ def _forward(session: Session, model: Any, args: Any, kwargs: Any) -> Any:
     inputs = specs_in((args, kwargs))
     output = bound_method(model, session.options.method)(*args, **kwargs)
     tree.root.calls, tree.root.inputs, tree.root.outputs = 1, inputs, specs_in(output)
-    tree.result = nest.mapped(lambda tensor: specs_in(tensor)[0], _plain(output), torch.Tensor)
+    tree.result = _as_specs(output)
     for label, has_changed in session.inputs.change_checks.items():
         if has_changed():
             tree.note_undone_change(label)
     return output
 
 
-def _plain(output: Any) -> Any:
-    """The output without objects, such as caches, that would keep tensors alive in a report."""
-    if isinstance(output, tuple | list):
-        items = [_plain(item) for item in output]
-        return nest.rebuild_tuple(output, items) if isinstance(output, tuple) else items
-    return None if nest.is_cache(output) else output
+def _as_specs(output: Any) -> Any:
+    """So that a report keeps no tensor alive."""
+    try:
+        return nest.mapped(lambda tensor: specs_in(tensor)[0], output, torch.Tensor, nest.is_data)
+    except Exception:  # an object that cannot be copied, or that holds itself
+        return list(specs_in(output))
 
 
 def _holds_outputs(item: Any) -> bool:

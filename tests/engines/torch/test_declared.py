@@ -143,7 +143,8 @@ def test_registered_rules_hold_everywhere_and_costs_override_them():
     class Registered(Kernel):
         pass
 
-    register_cost(Registered)(lambda module, x: Cost(11, outputs=x))
+    for _ in range(2):  # the same definition may run again
+        register_cost(Registered)(lambda module, x: Cost(11, outputs=x))
     assert pytest_flops.count(Registered(), X).forward == 11
     once = pytest_flops.count.using(costs={Registered: lambda module, x: Cost(12, outputs=x)})
     assert (once(Registered(), X).forward, pytest_flops.count(Registered(), X).forward) == (12, 11)

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
 import random
+import types
+import weakref
 
 import pytest
 import torch
@@ -188,6 +191,19 @@ def test_stand_ins_behave_like_the_weights():
 
     report = pytest_flops.count.using(execute="never")(Call(forward, layer=linear()), X)
     assert matmul(report) == (2 * U, 3 * U)
+
+
+def test_a_report_keeps_no_tensor_alive():
+    made = []
+
+    def forward(self, x):
+        result = types.SimpleNamespace(y=self.layer(x))
+        made.append(weakref.ref(result.y))
+        return result
+
+    report = pytest_flops.count.using(execute="always")(Call(forward, layer=linear()), X)
+    gc.collect()
+    assert (matmul(report), made[0]()) == ((U, U), None)
 
 
 def test_a_graph_that_the_user_built_is_untouched(count):
