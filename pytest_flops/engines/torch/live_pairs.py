@@ -24,16 +24,25 @@ def under_mask(heads: int, queries: int, keys: int, mask: Any, is_causal: bool) 
         return heads * queries * keys
     if mask is None or not _is_known(mask):
         return heads * (formulas.causal_pairs(queries, keys) if is_causal else queries * keys)
+    # Every layer gets the same mask, and reading it is most of a masked count's time.
+    key = queries, keys, is_causal, private.write_count(mask)
+    known = [item for item in session.counted_masks if item[0] is mask and item[1] == key]
+    live = known[0][2] if known else _live_in(mask, queries, keys, is_causal)
+    if not known and not mask.is_inference():  # whose changes cannot be seen
+        session.counted_masks.append((mask, key, live))
+    return int(heads // max(math.prod(mask.shape[:-2]), 1) * live)
+
+
+def _live_in(mask: torch.Tensor, queries: int, keys: int, is_causal: bool) -> int:
     with private.modes_paused(), torch.no_grad():
-        mask = mask.expand(*mask.shape[:-2], queries, keys)
-        masks = max(math.prod(mask.shape[:-2]), 1)
+        whole = mask.expand(*mask.shape[:-2], queries, keys)
 
         def rows(start: int, stop: int) -> Any:
-            part = mask[..., start:stop, :]
+            part = whole[..., start:stop, :]
             live = part if part.dtype == torch.bool else part > _HIDDEN_BELOW
             return live.tril(start) if is_causal else live
 
-        return heads // masks * _count(rows, queries, masks * keys)
+        return _count(rows, queries, math.prod(mask.shape[:-2]) * keys)
 
 
 def under_function(batch: int, heads: int, queries: int, keys: int, mask: Any, device: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ class Session:
         self.can_hold_more = limit == USUAL_LIMIT
         self.padded_length = 0  # of the batch that the transformer fast path last unpadded
         self.is_aside = False
+        self.counted_masks: collections.deque[Any] = collections.deque(maxlen=2)
         weight = next(root.parameters(), None) if root is not None else None
         self.device = CPU if weight is None else real_device(weight.device)
 

@@ -63,6 +63,16 @@ def test_masked_attention_counts_live_pairs(count, options, pairs):
     assert dense.matmul.forward == 6 * LENGTH**2 * 4 * 8
 
 
+def test_a_mask_that_is_used_again_or_changed(count):
+    def attend(q):
+        mask = torch.ones(4, 4, dtype=torch.bool)
+        first = [F.scaled_dot_product_attention(q, q, q, mask) for _ in range(2)]
+        return first, F.scaled_dot_product_attention(q, q, q, mask.tril_())
+
+    report = count.using(attention="masked")(attend, spec(1, 1, 4, 8))
+    assert report.matmul.forward == (16 + 16 + 10) * 4 * 8
+
+
 def test_masked_flex_attention(count):
     mask = create_block_mask(
         lambda b, h, q, k: (q >= k) & (q - k < WINDOW), 1, 1, LENGTH, LENGTH, "cpu"
