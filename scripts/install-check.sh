@@ -12,7 +12,7 @@ builder/bin/python -m pip install -q build
 builder/bin/python -m build --outdir dist "$checkout" >/dev/null
 "$python" -m venv user
 
-for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://$checkout"; do
+for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://localhost$checkout"; do
     echo "== $source"
     user/bin/python -m pip install -q "$torch" "pytest-flops[torch,flax] @ $source"
     (cd project && ../user/bin/python -m pytest -q --flops-report=html)
