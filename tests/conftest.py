@@ -33,6 +33,13 @@ collect_ignore = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def same_output_everywhere(monkeypatch):
+    """On CI, pytest repeats each failure in its summary, and may be told to use colour."""
+    for name in ("CI", "BUILD_NUMBER", "FORCE_COLOR", "PY_COLORS"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture
 def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
