@@ -1,4 +1,7 @@
-"""The pytest plugin. A run that holds no budget and no baseline loads little more than this."""
+"""The pytest plugin. A run that holds no budget and no baseline loads little more than this.
+
+PYTEST_DONT_REWRITE: pytest 8.4 would warn when a second run in one process loads it with `-p`.
+"""
 
 from __future__ import annotations
 
