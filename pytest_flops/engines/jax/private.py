@@ -58,7 +58,8 @@ def expanded(eqn: Any) -> Any:
 
 def manual_shards(eqn: Any) -> list[int]:
     """The sizes of the mesh axes that a `shard_map` maps over."""
-    return [eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"]]
+    key = "newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"  # JAX 0.10.0
+    return [eqn.params["mesh"].shape[axis] for axis in eqn.params[key]]
 
 
 def is_jax_own(primitive: Any) -> bool:
@@ -87,8 +88,11 @@ def is_scope(entry: Any) -> bool:
 
 
 def is_rehearsing() -> bool:
-    """linen's `scan` first runs its body under partial evaluation, and throws that trace away."""
-    return type(_core.trace_ctx.trace).__name__ == "JaxprTrace"
+    """linen's `scan` first traces its body to find what is constant, and keeps only that."""
+    trace = _core.trace_ctx.trace
+    if type(trace).__name__ == "DynamicJaxprTrace":
+        return bool(trace.frame.debug_info.traced_for == "flax scan")
+    return type(trace).__name__ == "JaxprTrace"  # older versions of Flax evaluate it partially
 
 
 def tell_jitted_siblings_apart(patches: Patches) -> None:

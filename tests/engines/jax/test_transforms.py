@@ -113,6 +113,16 @@ def test_shard_map_counts_the_mesh():
     assert (matmul(report), report.uncounted) == ((U, U), [])
 
 
+def test_nested_shard_maps_count_each_axis_once():
+    mesh = AbstractMesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+
+    def over(axis, function, **options):
+        specs = {"in_specs": (P(), P(axis)), "out_specs": P(axis)}
+        return jax.shard_map(function, axis_names={axis}, **specs, **options)
+
+    assert matmul(count(over("a", over("b", layer), mesh=mesh), W, X)) == (U, U)
+
+
 def blocked(w, x, name=None):
     def product_kernel(w_ref, x_ref, out_ref):
         out_ref[...] = x_ref[...] @ w_ref[...]
