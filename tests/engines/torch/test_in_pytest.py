@@ -16,7 +16,7 @@ MODEL = """
 
 def test_a_wider_layer_is_named(pytester):
     pytester.makepyfile(test_net=MODEL.format(16))
-    flags = "-pno:asyncio", "-Werror"
+    flags = "-pno:asyncio", "-Werror", "-Wignore:Failed to initialize NumPy"
     pytester.runpytest_subprocess("--flops-update-baseline", *flags).assert_outcomes(passed=2)
     pytester.makepyfile(test_net=MODEL.format(160))
     result = pytester.runpytest_subprocess(*flags)

@@ -310,6 +310,8 @@ def test_a_custom_op_is_listed(count):
 
 
 def test_a_function_that_computes_in_numpy_is_listed(count):
+    pytest.importorskip("numpy")
+
     class Outside(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

@@ -44,6 +44,8 @@ def reader(read):
 
 @pytest.mark.parametrize("name", READS)
 def test_reading_a_computed_value_runs_the_model(name):
+    if name == "numpy":
+        pytest.importorskip("numpy")
     report = pytest_flops.count(reader(READS[name]), X)
     assert (report.executed, matmul(report)) == (True, (U, U))
 
