@@ -30,7 +30,9 @@ class Project:
         return self.write(f"@budget({marker})\ndef test_m(flops):\n    flops({arguments})\n")
 
     def run(self, *arguments, **options):
-        return self.pytester.runpytest_inprocess("-p", "pytest_flops.plugin", *arguments, **options)
+        # On pytest 8.4, that plugin ends each run with five slow garbage collections.
+        plugins = "-p", "pytest_flops.plugin", "-p", "no:unraisableexception"
+        return self.pytester.runpytest_inprocess(*plugins, *arguments, **options)
 
     def spawn(self, *arguments):
         return self.pytester.runpytest_subprocess("-p", "pytest_flops.plugin", *arguments)
