@@ -90,16 +90,24 @@ def is_scope(entry: Any) -> bool:
 def is_rehearsing() -> bool:
     """linen's `scan` first traces its body to find what is constant, and keeps only that."""
     trace = _core.trace_ctx.trace
-    if type(trace).__name__ == "DynamicJaxprTrace":
-        return bool(trace.frame.debug_info.traced_for == "flax scan")
-    return type(trace).__name__ == "JaxprTrace"  # older versions of Flax evaluate it partially
+    while trace is not None:
+        kind = type(trace).__name__
+        if kind == "JaxprTrace":  # older versions of Flax evaluate it partially
+            return True
+        if kind == "DynamicJaxprTrace" and trace.frame.debug_info.traced_for == "flax scan":
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def tell_jitted_siblings_apart(patches: Patches) -> None:
-    """`nn.jit` would reuse one module's trace, with its path, for an equal sibling."""
+    """`nn.jit` would reuse one module's trace, with its path, for an equal sibling.
+
+    It would also reuse a rehearsal's trace for the real thing.
+    """
 
     def with_path(original: Any, module: Any) -> Any:
-        return original(module), module.scope and module.path
+        return original(module), module.scope and module.path, is_rehearsing()
 
     patches.wrap(importlib.import_module("flax.linen.transforms"), "_module_fingerprint", with_path)
 

@@ -30,7 +30,6 @@ class Running(NamedTuple):
     module: Any
     method: str
     site: Site
-    is_rehearsal: bool
 
 
 class Session:
@@ -98,12 +97,11 @@ class Session:
         if paths is None or (outer and is_same and _is_part_of(outer, module, method)):
             return run(*args, **kwargs)
         site = Site(paths, type(module).__name__, specs_in(arguments), is_relative=is_relative)
-        is_rehearsal = private.is_rehearsing() or (outer is not None and outer.is_rehearsal)
-        site.is_call = not is_rehearsal and _is_call(module, method, arguments)
+        site.is_call = not private.is_rehearsing() and _is_call(module, method, arguments)
         if outer is not None and is_same:  # a lifted transform has cloned the module
             outer.site.is_call, outer.site.kind = False, site.kind
         self.tree.uses(type(module))
-        self.running.append(Running(module, method, site, is_rehearsal))
+        self.running.append(Running(module, method, site))
         try:
             with self.marks.scope(site):
                 jax.lax.iota_p.bind(**_MARKER)  # shows the call even if it does no work

@@ -1,4 +1,5 @@
 import functools
+import itertools
 from typing import Any
 
 import flax.linen as nn
@@ -46,6 +47,18 @@ def test_scanned_layers():
         12,
     ]
     assert report["layers.block.dense"].params == report.params == 12 * WIDTH**2
+
+
+def over_rows(step):
+    return nn.vmap(step, variable_axes={"params": None}, split_rngs={"params": False})
+
+
+@pytest.mark.parametrize("lifts", [*itertools.product([nn.jit, nn.remat, over_rows], repeat=2)])
+def test_lifts_within_scan_add_no_calls(lifts):
+    step, rows = lifts[0](lifts[1](Step)), spec(1, ROWS, WIDTH)
+    report = count(Call(lambda m, x: stack(step)(name="layers")(x, None)[0]), rows)
+    assert [report[path].calls for path in ("layers", "layers.block.dense")] == [12, 12]
+    assert report.matmul.forward == 12 * U
 
 
 def test_remat_within_scan_and_remat_scan():
