@@ -1,4 +1,4 @@
-"""Which baseline file belongs to which test file."""
+"""Which baseline file belongs to which test file, and which entry to which test function."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ def baseline_of(test_file: _Path) -> _Path:
 
 def source_of(baseline: _Path) -> _Path:
     return baseline.parent.parent / f"{baseline.stem}.py"
+
+
+def function_of(test: str) -> str:
+    """A test's name without its parameter id."""
+    return test.partition("[")[0]
 
 
 def orphans(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pytest_flops.gate.entry import Key
+from pytest_flops.layout import function_of
 
 FILE_GONE = "its test file is gone"
 FUNCTION_GONE = "its test is gone"
@@ -20,10 +21,6 @@ class Evidence:
     is_gone: bool = False
     tests: set[str] | None = None  # all that the file has, if it was fully collected
     measured: dict[str, set[str]] = field(default_factory=dict)  # by each test that wholly passed
-
-
-def function_of(test: str) -> str:
-    return test.partition("[")[0]
 
 
 def stale(keys: Iterable[Key], evidence: Evidence) -> dict[Key, str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_flops.layout import baseline_of, orphans
+from pytest_flops.layout import baseline_of, function_of, orphans
 from pytest_flops.plugin.naming import key_of
 from pytest_flops.plugin.options import Settings
 
@@ -150,7 +150,7 @@ class Collection:
         baseline = self.baselines.get(baseline_of(module.path))
         if isinstance(baseline, Exception):
             return set()
-        collected = {test.partition("[")[0] for test in tests}
+        collected = set(map(function_of, tests))
 
         def is_hidden(function: str) -> bool:
             return function not in collected and callable(
@@ -159,4 +159,4 @@ class Collection:
                 )
             )
 
-        return {key.test for key in baseline.keys() if is_hidden(key.test.partition("[")[0])}  # noqa: SIM118
+        return {key.test for key in baseline.keys() if is_hidden(function_of(key.test))}  # noqa: SIM118

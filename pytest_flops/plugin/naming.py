@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_flops.layout import function_of
+
 UPDATE_FLAG = "--flops-update-baseline"
 
 
@@ -33,7 +35,7 @@ def update_command(path: Path, key: str | None, config: pytest.Config) -> str:
     if file.startswith(("-", "@")):  # pytest would take it for a flag or a file of arguments
         file = f"./{file}"
     # What cannot be printed cannot be pasted, so such a test is selected with its siblings.
-    choices = [f"{file}::{key}", f"{file}::{key.partition('[')[0]}", file] if key else [file]
+    choices = [f"{file}::{key}", f"{file}::{function_of(key)}", file] if key else [file]
     target = next((text for text in choices if text.isprintable()), None)
     return f"pytest {UPDATE_FLAG}" + ("" if target is None else f" {_quoted(target)}")
 
