@@ -14,6 +14,9 @@ class Finding(NamedTuple):
     is_note: bool = False  # fails the test only under --flops-strict
     asks_for_update: bool = False
 
+    def fails(self, strict: bool) -> bool:
+        return strict or not self.is_note
+
     def lines(self) -> list[str]:
         return [printable(line) for line in (self.headline, *self.details)]
 

@@ -93,7 +93,7 @@ class Checker:
             entry = Entry.of(measurement.tree).down_to(measurement.budget.depth)
             before, findings = self._against_baseline(item, name, entry, measurement)
             findings = [*measurement.findings, *findings]
-            failures = [found for found in findings if self._settings.strict or not found.is_note]
+            failures = [found for found in findings if found.fails(self._settings.strict)]
             if failures:  # then notes are told here, with the rest
                 lines.extend(self._told(name, findings))
                 can_be_accepted |= any(found.asks_for_update for found in failures)

@@ -59,7 +59,7 @@ class Closing:
                 yield f"{shown(path, self._config)}::{key}", outcome, measurement, findings
 
     def _fails(self, findings: list[Finding]) -> bool:
-        return any(self._settings.strict or not finding.is_note for finding in findings)
+        return any(finding.fails(self._settings.strict) for finding in findings)
 
     def _summarise(self, outcomes: dict[tuple[Path, str], Outcome]) -> None:
         measured = list(self._measured(outcomes))
