@@ -104,5 +104,10 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def plural(number: int, noun: str, nouns: str | None = None) -> str:
     return f"{number} {noun if number == 1 else nouns or noun + 's'}"

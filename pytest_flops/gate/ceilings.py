@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from pytest_flops.core.errors import FlopsError, did_you_mean
-from pytest_flops.core.text import change, folded, rounded, told_apart
+from pytest_flops.core.text import change, first_few, folded, rounded, told_apart
 from pytest_flops.core.tree import Node, Tree, Uncounted, module_label
 from pytest_flops.gate import movers
 from pytest_flops.gate.amounts import Amount
@@ -141,8 +141,7 @@ def _uncounted(tree: Tree, budget: Budget) -> Iterator[Finding]:
         if not budget.allows(item.op):
             places[item._replace(module="")].append(item.module)
     for item, paths in places.items():
-        labels = [module_label(label) for label, _ in folded(paths)]
-        where = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
+        where = first_few([module_label(label) for label, _ in folded(paths)], 3)
         headline = f"{item.op} in {where} was not counted: {item.reason}"
         allow = f"@pytest.mark.flops_budget(allow_uncounted=[{item.op!r}])"
         if item.hidden:

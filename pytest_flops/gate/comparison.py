@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 
-from pytest_flops.core.text import change, folded, percent, told_apart
+from pytest_flops.core.text import change, first_few, folded, percent, told_apart
 from pytest_flops.core.tree import module_label, parent_path, unnumbered
 from pytest_flops.gate.budget import Budget
 from pytest_flops.gate.entry import Entry, at_one_depth
@@ -47,12 +47,7 @@ def differences_in_setting(before: Entry, after: Entry) -> Iterator[str]:
 def _first_differences(before: Entry, after: Entry) -> str:
     pairs = itertools.zip_longest(before.inputs, after.inputs, fillvalue="none")
     changed = [f"{was} -> {now}" for was, now in pairs if was != now]
-    return _first_few(changed)
-
-
-def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return first_few(changed, _MOST_NAMED)
 
 
 def upgrades(before: Entry, after: Entry) -> list[str]:
@@ -157,7 +152,7 @@ class _Comparison:
                 vanished |= (has_none - had_none).intersection(old)
         outermost = [path for path in vanished if vanished.isdisjoint(_ancestors(path))]
         if outermost:
-            names = _first_few([module_label(label) for label, _ in folded(outermost)])
+            names = first_few([module_label(label) for label, _ in folded(outermost)], _MOST_NAMED)
             yield Finding(
                 f"the backward pass of {names} vanished: frozen or detached?", is_note=True
             )
