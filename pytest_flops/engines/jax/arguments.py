@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -32,7 +33,12 @@ def dtype_of(spec: Spec) -> Any:
 
 def is_inexact(array: Any) -> bool:
     dtype = dtype_of(array) if isinstance(array, Spec) else getattr(array, "dtype", None)
-    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
+    return dtype is not None and _has_fraction(dtype)
+
+
+@functools.cache
+def _has_fraction(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_nnx(item: Any, *names: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
@@ -14,7 +13,7 @@ from pytest_flops.engines.jax import declared, private
 from pytest_flops.engines.jax.arguments import is_inexact
 from pytest_flops.engines.jax.bodies import Bodies, Trips, bodies_of
 from pytest_flops.engines.jax.marks import Context, Declaration, Marks
-from pytest_flops.engines.jax.rules.registry import RULES
+from pytest_flops.engines.jax.rules.registry import RULES, result, size
 
 Charges = dict[tuple[tuple[str, ...], str, Phase], Work]
 
@@ -52,7 +51,7 @@ class Walker:
         if cost is None:
             self._tree.cannot_count(mark.rule.missing_backward(here.paths[0]))
         else:
-            mapped = math.prod(eqn.outvars[0].aval.shape)
+            mapped = size(result(eqn))
             add(found, (here.paths, mark.rule.op, here.phase), work_of(cost).times(mapped))
 
     def _add_bodies(self, found: Charges, eqn: Any, here: Context, bodies: Bodies) -> None:

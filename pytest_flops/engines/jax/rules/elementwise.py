@@ -7,12 +7,13 @@ from typing import Any
 
 from pytest_flops.core import formulas
 from pytest_flops.core.formulas import Work
-from pytest_flops.engines.jax.rules.registry import has_fraction, operand, result, rule, size
+from pytest_flops.engines.jax.arguments import is_inexact
+from pytest_flops.engines.jax.rules.registry import operand, result, rule, size
 
 
 def arithmetic_on(array: Any, each: int = 1) -> Work:
     """Integer and boolean work is free."""
-    return formulas.elementwise(size(array) * has_fraction(array.dtype), each)
+    return formulas.elementwise(size(array) * is_inexact(array), each)
 
 
 @rule("""

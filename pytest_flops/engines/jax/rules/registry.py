@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,11 +25,6 @@ def result(eqn: Any) -> Any:
 
 def size(array: Any) -> int:
     return int(math.prod(array.shape))
-
-
-@functools.cache
-def has_fraction(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_complex(array: Any) -> bool:
