@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class Change:
     def title(self) -> str:
         return title(self.test, self.name)
 
-    @property
+    @functools.cached_property
     def status(self) -> str:
         if not self.has_baseline:
             return "unrecorded"

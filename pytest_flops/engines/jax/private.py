@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -62,6 +63,7 @@ def manual_shards(eqn: Any) -> list[int]:
     return [eqn.params["mesh"].shape[axis] for axis in eqn.params[key]]
 
 
+@functools.cache  # it searches all of JAX, and is asked for each equation without a rule
 def is_jax_own(primitive: Any) -> bool:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
     return any(item is primitive for module in modules for item in vars(module).values())
