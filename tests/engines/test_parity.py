@@ -13,7 +13,7 @@ from jax import lax
 from torch.nn import functional as F
 
 from pytest_flops import FlopsError, count, spec
-from tests.engines.jax.reference import matmul
+from tests.engines.sizes import matmul
 from tests.engines.strategies import attentions, convolutions, products
 
 WIDTH, HEADS, LAYERS = 32, 4, 3

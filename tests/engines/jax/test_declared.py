@@ -7,9 +7,9 @@ from jax.extend.core import Primitive
 
 from pytest_flops import Cost, FlopsError, UncountedWarning, count, spec
 from tests.engines.jax import test_linen as linen
-from tests.engines.jax.reference import ROWS, WIDTH, U, W, X, matmul
 from tests.engines.jax.test_nnx import Call, linear
 from tests.engines.jax.test_transforms import blocked, scanned
+from tests.engines.sizes import ROWS, WIDTH, U, W, X, matmul
 
 FORWARD, BACKWARD = 10 * ROWS * WIDTH, 30 * ROWS * WIDTH
 kernel_p = Primitive("gpu_kernel")

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from pytest_flops import count, spec
-from tests.engines.jax.reference import WIDTH, U, X, matmul
+from tests.engines.sizes import WIDTH, U, X, matmul
 
 KEY = jax.random.key(0)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from pytest_flops import count, spec
-from tests.engines.jax.reference import ROWS, WIDTH, U, X, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
 
 dense = functools.partial(nn.Dense, WIDTH, use_bias=False)
 

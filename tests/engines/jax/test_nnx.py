@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 from pytest_flops import count, spec
-from tests.engines.jax.reference import ROWS, WIDTH, U, X, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
 
 
 def linear(rngs=None):

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from pytest_flops import count, spec
 from pytest_flops.engines.jax import bodies
 from pytest_flops.engines.jax.rules.registry import RULES
-from tests.engines.jax.reference import ROWS, WIDTH, U, X, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
 
 PRODUCTS = {
     "batched": (jnp.matmul, [(2, 1, 3, 4), (7, 4, 5)], 840),

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 from pytest_flops import FlopsError, UncountedWarning, count, spec
-from tests.engines.jax.reference import ROWS, WIDTH, U, W, X, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, W, X, matmul
 
 forward_only = count.using(backward=False)
 

@@ -8,6 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.engines.sizes import WIDTH, matmul
+
 
 def _convolution(source, weight, output, transposed):
     visited = source if transposed else output
@@ -55,10 +57,6 @@ def executed_matmul(model, *args, **kwargs):
     return forward.flops, backward.flops
 
 
-def matmul(report):
-    return report.matmul.forward, report.matmul.backward
-
-
 def assert_counted_exactly(report, model, *args, **kwargs):
     """What every model of a zoo must satisfy. The reference shows that it still runs, too."""
     assert report.uncounted == []
@@ -81,10 +79,6 @@ class Call(torch.nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
-
-
-WIDTH, ROWS = 16, 4
-U = 2 * ROWS * WIDTH * WIDTH  # one product of `linear` on ROWS rows
 
 
 def linear():

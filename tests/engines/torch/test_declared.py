@@ -5,10 +5,9 @@ from torch.utils.checkpoint import checkpoint
 
 import pytest_flops
 from pytest_flops import Cost, FlopsError, UncountedWarning, register_cost, spec
-from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
+from tests.engines.torch.reference import Call, linear
 from tests.engines.torch.test_models import Product
-
-X = spec(ROWS, WIDTH)
 
 
 def gpu_only(x, scale=None):

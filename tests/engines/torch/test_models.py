@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pytest_flops
 from pytest_flops import FlopsError, UncountedWarning, spec
-from tests.engines.torch.reference import ROWS, WIDTH, Call, U, executed_matmul, linear, matmul
-
-X = spec(ROWS, WIDTH)
+from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
+from tests.engines.torch.reference import Call, executed_matmul, linear
 
 
 def two_layers():

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import pytest_flops
 from pytest_flops import spec
-from tests.engines.torch.reference import Call, executed_matmul, matmul
+from tests.engines.sizes import matmul
+from tests.engines.torch.reference import Call, executed_matmul
 
 # name: the function, its operands' shapes, and its multiply-adds
 PRODUCTS = {

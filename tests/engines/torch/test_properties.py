@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from pytest_flops import count
+from tests.engines.sizes import matmul
 from tests.engines.strategies import attentions, convolutions, products
-from tests.engines.torch.reference import executed_matmul, matmul
+from tests.engines.torch.reference import executed_matmul
 
 needs = st.tuples(st.booleans(), st.booleans())
 modes = st.sampled_from(["auto", "always"])

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pytest_flops import spec
-from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, matmul
+from tests.engines.torch.reference import Call, linear
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pytest_flops
 from pytest_flops import FlopsError, spec
-from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, matmul
+from tests.engines.torch.reference import Call, linear
 
 
 def attend_to_cache(self, x, cache):

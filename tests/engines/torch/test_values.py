@@ -13,7 +13,8 @@ from torch import nn
 
 import pytest_flops
 from pytest_flops import FlopsError, spec
-from tests.engines.torch.reference import ROWS, WIDTH, Call, U, linear, matmul
+from tests.engines.sizes import ROWS, WIDTH, U, matmul
+from tests.engines.torch.reference import Call, linear
 
 X = spec(ROWS, WIDTH, fill=1)
 READS = {

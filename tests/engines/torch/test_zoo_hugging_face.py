@@ -7,7 +7,8 @@ import transformers as hf
 
 import pytest_flops
 from pytest_flops import count, spec
-from tests.engines.torch.reference import assert_counted_exactly, executed_matmul, matmul
+from tests.engines.sizes import matmul
+from tests.engines.torch.reference import assert_counted_exactly, executed_matmul
 
 SIZES = {
     "hidden_size": 32,

@@ -6,7 +6,8 @@ import torch
 from torchvision import models
 
 from pytest_flops import count, spec
-from tests.engines.torch.reference import assert_counted_exactly, matmul
+from tests.engines.sizes import matmul
+from tests.engines.torch.reference import assert_counted_exactly
 
 CLASSIFIERS = """
     alexnet resnet18 resnext50_32x4d densenet121 mobilenet_v3_small shufflenet_v2_x0_5

@@ -1,4 +1,4 @@
-"""Sizes that the JAX tests share."""
+"""Sizes that the tests of both engines share."""
 
 from pytest_flops import spec
 
