@@ -7,25 +7,25 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-    from pytest_flops.core.cost import Cost
-    from pytest_flops.core.declared import register_cost
-    from pytest_flops.core.errors import FlopsError, UncountedWarning
-    from pytest_flops.core.spec import spec
-    from pytest_flops.counting import count
-    from pytest_flops.report import Report
+    from pytest_flops.api.counting import count
+    from pytest_flops.api.report import Report
+    from pytest_flops.common.errors import FlopsError, UncountedWarning
+    from pytest_flops.costs.cost import Cost
+    from pytest_flops.costs.registry import register_cost
+    from pytest_flops.model.spec import spec
 
 __version__ = "0.1.0"
 __all__ = ["Cost", "FlopsError", "Report", "UncountedWarning", "count", "register_cost", "spec"]
 
 # Imported on first use, since pytest loads this package for every suite.
 _HOMES = {
-    "Cost": "core.cost",
-    "FlopsError": "core.errors",
-    "Report": "report",
-    "UncountedWarning": "core.errors",
-    "count": "counting",
-    "register_cost": "core.declared",
-    "spec": "core.spec",
+    "Cost": "costs.cost",
+    "FlopsError": "common.errors",
+    "Report": "api.report",
+    "UncountedWarning": "common.errors",
+    "count": "api.counting",
+    "register_cost": "costs.registry",
+    "spec": "model.spec",
 }
 
 

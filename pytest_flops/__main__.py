@@ -6,8 +6,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.text import printable
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.common.text import printable
 from pytest_flops.gate.history import changes_since
 from pytest_flops.render.changes import plain
 from pytest_flops.render.markdown import markdown

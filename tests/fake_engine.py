@@ -9,8 +9,9 @@ import types
 
 import pytest
 
-from pytest_flops.core.formulas import Work
-from pytest_flops.core.tree import Phase, Tree, Uncounted
+from pytest_flops.meters.stream import Stream
+from pytest_flops.model.operation import Operation, Phase, Work
+from pytest_flops.model.tree import Tree, Uncounted
 
 
 def tree_of(
@@ -18,16 +19,17 @@ def tree_of(
 ):
     """`modules` gives each path's own matmul FLOPs, as forward or as (forward, backward)."""
     tree = Tree("fake", arguments=inputs, has_backward=backward is not None, **fields)
-    tree.root.weights["all"] = params, True
-    tree.root.charge("add", Phase.FORWARD, Work(other=other))
+    stream = Stream(tree)
+    tree.root.hold("all", params, 4 * params)
+    stream.emit(Operation("add", work=Work(other=other)), tree.root, Phase.FORWARD)
     for path, figure in modules.items():
         node = tree.node(path, (kinds or {}).get(path, "Layer"))
         passes = figure if isinstance(figure, tuple) else (figure, figure * (backward or 0))
         for phase, flops in zip(Phase, passes, strict=False):
-            node.charge("mm", phase, Work(flops))
+            stream.emit(Operation("mm", work=Work(flops)), node, phase)
     tree.uncounted += [Uncounted(op, "", "it is hidden", target=repr(op)) for op in hidden]
     tree.uncounted += [Uncounted(op, "", "it has no rule", hidden=False) for op in unruled]
-    return tree.close()
+    return stream.close()
 
 
 def _count(model, args, kwargs, options):
@@ -38,7 +40,7 @@ def _count(model, args, kwargs, options):
 def install(monkeypatch):
     engine = types.SimpleNamespace(count=_count, ambient_state=lambda: contextlib.nullcontext)
     monkeypatch.setattr(
-        importlib.import_module("pytest_flops.counting"), "choose", lambda *arguments: engine
+        importlib.import_module("pytest_flops.api.counting"), "choose", lambda *arguments: engine
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_flops.core.formulas import FUSED
+from pytest_flops.costs.formulas import FUSED
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}

@@ -11,9 +11,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_flops.core import nest
-from pytest_flops.core.errors import ArgumentError, FlopsError
-from pytest_flops.core.options import Options
+from pytest_flops.common import nest
+from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.model.options import Options
 
 FRAMEWORK_OF_PACKAGE = {
     "torch": "torch",

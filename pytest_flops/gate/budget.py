@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from pytest_flops.core.errors import ArgumentError, reject_unknown
-from pytest_flops.core.spec import is_count
+from pytest_flops.common.checks import is_count
+from pytest_flops.common.errors import ArgumentError, reject_unknown
 from pytest_flops.gate.amounts import Amount, parse_amount, parse_tolerance
 
 CEILINGS = ("forward", "backward", "total", "params")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from pytest_flops.core.errors import FlopsError, did_you_mean
-from pytest_flops.core.text import change, first_few, folded, rounded, told_apart
-from pytest_flops.core.tree import Node, Tree, Uncounted, module_label
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.common.errors import FlopsError, did_you_mean
+from pytest_flops.common.text import change, first_few, folded, rounded, told_apart
 from pytest_flops.gate import movers
 from pytest_flops.gate.amounts import Amount
 from pytest_flops.gate.budget import CEILINGS, Budget, module_pattern
-from pytest_flops.gate.entry import Entry
 from pytest_flops.gate.findings import Finding, figure_name
+from pytest_flops.model.tree import Node, Tree, Uncounted, module_label
 
 # (path, dim, matmul, own) -> the power at which that module's forward cost grows
 Order = Callable[[str, str, bool, bool], float]
@@ -33,7 +33,7 @@ def check(tree: Tree, budget: Budget, order: Order) -> list[Finding]:
 
 
 def _figure(node: Node, which: str, matmul: bool) -> int:
-    return node.params if which == "params" else node.whole.figure(which, matmul)
+    return node.whole.get(which if which == "params" else "matmul_" * matmul + which, 0)
 
 
 def _not_counted(tree: Tree, which: str, of: str = "") -> Finding | None:
@@ -66,7 +66,8 @@ def _own_params(tree: Tree) -> dict[str, int]:
     sizes: dict[str, int] = defaultdict(int)
     seen = set()
     for path, node in tree.nodes.items():
-        for weight, (size, _) in node.weights.items():
+        for weight, figures in node.weights.items():
+            size = figures["params"]
             if size and weight not in seen:
                 seen.add(weight)
                 sizes[path] += size

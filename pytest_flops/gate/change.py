@@ -6,12 +6,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pytest_flops.core.options import Options
-from pytest_flops.core.text import change, rounded, told_apart
+from pytest_flops.baseline.entry import PASSES, Entry, at_one_depth
+from pytest_flops.common.text import change, rounded, told_apart
 from pytest_flops.gate.comparison import differences_in_setting, upgrades
-from pytest_flops.gate.entry import PASSES, Entry, at_one_depth
 from pytest_flops.gate.findings import Finding
 from pytest_flops.gate.movers import Mover, movers
+from pytest_flops.model.options import Options
 
 STATUSES = ("changed", "new", "removed", "same", "unrecorded")
 

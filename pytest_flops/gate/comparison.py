@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 
-from pytest_flops.core.text import change, first_few, folded, percent, told_apart
-from pytest_flops.core.tree import module_label, parent_path, unnumbered
+from pytest_flops.baseline.entry import Entry, at_one_depth
+from pytest_flops.common.text import change, first_few, folded, percent, told_apart
 from pytest_flops.gate.budget import Budget
-from pytest_flops.gate.entry import Entry, at_one_depth
 from pytest_flops.gate.findings import Finding, figure_name
 from pytest_flops.gate.movers import change_table, movers
+from pytest_flops.model.tree import module_label, parent_path, unnumbered
 
 # A group must also grow by this share of what the tolerance allows the whole model.
 _GROUP_SHARE = Fraction(1, 10)

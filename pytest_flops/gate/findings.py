@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_flops.core.text import printable
+from pytest_flops.common.text import printable
 
 
 class Finding(NamedTuple):

@@ -6,12 +6,12 @@ import os
 import subprocess
 from pathlib import Path, PurePosixPath
 
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.gate import codec, store
+from pytest_flops.baseline import codec, store
+from pytest_flops.baseline.codec import Baseline, UnreadableBaseline
+from pytest_flops.baseline.entry import Entries
+from pytest_flops.baseline.paths import FOLDER, source_of
+from pytest_flops.common.errors import FlopsError
 from pytest_flops.gate.change import Change
-from pytest_flops.gate.codec import Baseline, UnreadableBaseline
-from pytest_flops.gate.entry import Entries
-from pytest_flops.layout import FOLDER, source_of
 
 
 def changes_since(ref: str, folder: Path) -> list[Change]:

@@ -6,9 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_flops.core.text import change, columns, folded, natural, printable, rounded, told_apart
-from pytest_flops.core.tree import module_label, parent_path, unnumbered
-from pytest_flops.gate.entry import Entry, at_one_depth
+from pytest_flops.baseline.entry import Entry, at_one_depth
+from pytest_flops.common.text import (
+    change,
+    columns,
+    folded,
+    natural,
+    printable,
+    rounded,
+    told_apart,
+)
+from pytest_flops.model.tree import module_label, parent_path, unnumbered
 
 MOST_ROWS = 8
 _NOISE = 50  # a change this many times smaller than the largest explains nothing

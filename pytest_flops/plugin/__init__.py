@@ -14,7 +14,7 @@ from pytest_flops.plugin.collection import Collection
 from pytest_flops.plugin.recorder import Recorder
 
 if TYPE_CHECKING:
-    from pytest_flops.counting import Counter
+    from pytest_flops.api.counting import Counter
 
 _COLLECTION = pytest.StashKey[Collection]()
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import pytest
 
-from pytest_flops.core.errors import ArgumentError, did_you_mean
-from pytest_flops.core.options import Options
-from pytest_flops.core.text import printable
-from pytest_flops.gate import comparison, schema, store
-from pytest_flops.gate.codec import UnreadableBaseline
-from pytest_flops.gate.entry import Entry, Key
+from pytest_flops.baseline import schema, store
+from pytest_flops.baseline.codec import UnreadableBaseline
+from pytest_flops.baseline.entry import Entry, Key
+from pytest_flops.baseline.paths import baseline_of
+from pytest_flops.common.errors import ArgumentError, did_you_mean
+from pytest_flops.common.text import printable
+from pytest_flops.gate import comparison
 from pytest_flops.gate.findings import Finding
-from pytest_flops.layout import baseline_of
+from pytest_flops.model.options import Options
 from pytest_flops.plugin.collection import IS_FOLLOWED
 from pytest_flops.plugin.fixture import Attempt, Measurement, Meter
 from pytest_flops.plugin.marker import Budgets

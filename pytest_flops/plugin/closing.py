@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from pytest_flops.core.text import natural, plural, printable
-from pytest_flops.gate import schema, store
+from pytest_flops.baseline import schema, store
+from pytest_flops.common.text import natural, plural, printable
 from pytest_flops.gate.change import Change, Result, title
 from pytest_flops.gate.findings import Finding
 from pytest_flops.plugin.maintenance import Maintenance

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_flops.layout import baseline_of, function_of, orphans
+from pytest_flops.baseline.paths import baseline_of, function_of, orphans
 from pytest_flops.plugin.naming import key_of
 from pytest_flops.plugin.options import Settings
 
 if TYPE_CHECKING:
-    from pytest_flops.gate.store import Cache
+    from pytest_flops.baseline.store import Cache
     from pytest_flops.plugin.checker import Checker
 
 MARKER = "flops_budget"
@@ -41,7 +41,7 @@ class Collection:
 
     @functools.cached_property
     def baselines(self) -> Cache:
-        from pytest_flops.gate.store import Cache
+        from pytest_flops.baseline.store import Cache
 
         return Cache()
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_flops.core.errors import ArgumentError, FlopsError
-from pytest_flops.core.tree import Tree
-from pytest_flops.counting import Counter
+from pytest_flops.api.counting import Counter
+from pytest_flops.api.report import Report
+from pytest_flops.common.errors import ArgumentError, FlopsError
 from pytest_flops.gate import ceilings
 from pytest_flops.gate.budget import Budget
 from pytest_flops.gate.findings import Finding
+from pytest_flops.model.tree import Tree
 from pytest_flops.plugin.marker import Budgets
-from pytest_flops.report import Report
 
 
 @dataclass

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.text import plural
-from pytest_flops.gate import codec, pruning, schema, store, update
+from pytest_flops.baseline import codec, pruning, schema, store, update
+from pytest_flops.baseline.codec import UnreadableBaseline
+from pytest_flops.baseline.entry import Entries, Key
+from pytest_flops.baseline.paths import baseline_of
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.common.text import plural
 from pytest_flops.gate.change import title
-from pytest_flops.gate.codec import UnreadableBaseline
-from pytest_flops.gate.entry import Entries, Key
-from pytest_flops.layout import baseline_of
 from pytest_flops.plugin.naming import UPDATE_FLAG, shown
 from pytest_flops.plugin.options import Settings
 from pytest_flops.plugin.recorder import Outcome

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_flops.core.errors import ArgumentError
+from pytest_flops.common.errors import ArgumentError
 from pytest_flops.gate.budget import Budget, parse_marker
 from pytest_flops.plugin.collection import MARKER
 

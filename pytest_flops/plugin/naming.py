@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_flops.layout import function_of
+from pytest_flops.baseline.paths import function_of
 
 UPDATE_FLAG = "--flops-update-baseline"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_flops.layout import FOLDER
+from pytest_flops.baseline.paths import FOLDER
 
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
 # Each key's help, and the types that it may have: pytest's native TOML table does not convert.
@@ -98,7 +98,7 @@ def _ini(config: pytest.Config, key: str) -> Any:
 
 
 def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
-    from pytest_flops.core.errors import ArgumentError
+    from pytest_flops.common.errors import ArgumentError
     from pytest_flops.gate.budget import parse_field
 
     if str(given.get("depth")).isdecimal():
@@ -114,7 +114,7 @@ def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
 def _output(text: str, folder: Path) -> Output:
     kind, _, given = text.partition(":")
     if kind not in _SUFFIXES:
-        from pytest_flops.core.errors import did_you_mean
+        from pytest_flops.common.errors import did_you_mean
 
         raise pytest.UsageError(
             f"--flops-report={text}: {kind!r} is no kind of report.{did_you_mean(kind, _SUFFIXES)} "

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from pytest_flops.core.text import plural, printable
+from pytest_flops.baseline.entry import PASSES
+from pytest_flops.common.text import plural, printable
 from pytest_flops.gate.change import STATUSES, Change
-from pytest_flops.gate.entry import PASSES
 from pytest_flops.gate.movers import change_table
 
 FIGURES = (*PASSES, "params")

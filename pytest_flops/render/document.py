@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_flops.core.spec import Spec
-from pytest_flops.core.tree import Node, Tally, Tree, Uncounted, path_depth
+from pytest_flops.model.spec import Spec
+from pytest_flops.model.tree import Node, Tree, Uncounted, path_depth
 
 
 def document(tree: Tree) -> dict[str, Any]:
@@ -13,8 +13,8 @@ def document(tree: Tree) -> dict[str, Any]:
     return {
         "framework": tree.framework,
         **_figures(tree.root.whole, tree.has_backward),
-        "params": tree.root.params,
-        "trainable_params": tree.root.trainable_params,
+        "params": tree.root.whole.get("params", 0),
+        "trainable_params": tree.root.whole.get("trainable_params", 0),
         "executed": tree.executed,
         "uncounted": [
             {"op": item.op, "module": item.module, "reason": item.reason} for item in tree.uncounted
@@ -31,17 +31,19 @@ def _module(node: Node, has_backward: bool) -> dict[str, Any]:
         "own": _figures(node.own, has_backward),
         "ops": node.ops(),
         "calls": node.calls,
-        "params": node.params,
-        "trainable_params": node.trainable_params,
+        "params": node.whole.get("params", 0),
+        "trainable_params": node.whole.get("trainable_params", 0),
         "inputs": list(map(_array, node.inputs)),
         "outputs": list(map(_array, node.outputs)),
     }
 
 
-def _figures(tally: Tally, has_backward: bool) -> dict[str, Any]:
+def _figures(tally: dict[str, int], has_backward: bool) -> dict[str, Any]:
     def passes(matmul: bool) -> dict[str, int | None]:
         return {
-            which: tally.figure(which, matmul) if has_backward or which != "backward" else None
+            which: tally.get("matmul_" * matmul + which, 0)
+            if has_backward or which != "backward"
+            else None
             for which in ("forward", "backward", "total", "recompute")
         }
 

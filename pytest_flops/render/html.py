@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from pytest_flops.core.text import change, printable, rounded, told_apart
-from pytest_flops.core.tree import module_label, parent_path, path_depth
+from pytest_flops.baseline.entry import PASSES, Entry
+from pytest_flops.common.text import change, printable, rounded, told_apart
 from pytest_flops.gate.change import Result
-from pytest_flops.gate.entry import PASSES, Entry
 from pytest_flops.gate.movers import MOST_ROWS
+from pytest_flops.model.tree import module_label, parent_path, path_depth
 from pytest_flops.render.changes import FIGURES, tally
 from pytest_flops.render.document import costly_modules, remarks
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_flops.core.text import printable
+from pytest_flops.baseline.entry import PASSES
+from pytest_flops.common.text import printable
 from pytest_flops.gate.change import Change, Result
-from pytest_flops.gate.entry import PASSES
 from pytest_flops.gate.movers import MOST_ROWS
 from pytest_flops.render.changes import FIGURES, overview, tally
 

@@ -6,10 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_flops.core.text import printable
+from pytest_flops.baseline.entry import PASSES
+from pytest_flops.baseline.schema import entry_data
+from pytest_flops.common.text import printable
 from pytest_flops.gate.change import Result
-from pytest_flops.gate.entry import PASSES
-from pytest_flops.gate.schema import entry_data
 from pytest_flops.render.markdown import markdown
 
 JSON_FORMAT = 1

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pytest_flops.core.errors import ArgumentError
-from pytest_flops.core.spec import is_count
-from pytest_flops.core.text import printable, rounded
-from pytest_flops.core.tree import module_label
+from pytest_flops.common.checks import is_count
+from pytest_flops.common.errors import ArgumentError
+from pytest_flops.common.text import printable, rounded
+from pytest_flops.model.tree import module_label
 from pytest_flops.render.document import costly_modules, remarks
 
 _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)

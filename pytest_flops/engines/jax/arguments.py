@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pytest_flops.core import nest
-from pytest_flops.core.errors import ArgumentError
-from pytest_flops.core.spec import Spec, describe
-from pytest_flops.engines.jax import private
+from pytest_flops.common import nest
+from pytest_flops.common.errors import ArgumentError
+from pytest_flops.engines.jax import compat
+from pytest_flops.model.spec import Spec, describe
 
-ARRAYS = (jax.Array, private.Tracer, np.ndarray, jax.ShapeDtypeStruct, Spec)
+ARRAYS = (jax.Array, compat.Tracer, np.ndarray, jax.ShapeDtypeStruct, Spec)
 
 
 def dtype_of(spec: Spec) -> Any:
@@ -76,7 +76,7 @@ def arrays_in(value: Any, without_caches: bool = False) -> Iterator[Any]:
         elif _is_graph(leaf):
             yield from arrays_in(sys.modules["flax.nnx"].state(leaf, graph=True))
         else:
-            kind = ARRAYS if _is_record(leaf) else private.Tracer
+            kind = ARRAYS if _is_record(leaf) else compat.Tracer
             found = nest.leaves(
                 leaf, kind, lambda item: nest.is_data(item) and not is_skipped(item)
             )
@@ -133,7 +133,7 @@ class Packed:
     def _collect(self, array: Any) -> Any:
         if isinstance(array, Spec):
             self.arrays.append(jax.ShapeDtypeStruct(array.sized(self._dims).shape, dtype_of(array)))
-        elif isinstance(array, private.Tracer):  # a cost rule counts a child of a traced model
+        elif isinstance(array, compat.Tracer):  # a cost rule counts a child of a traced model
             self.arrays.append(jax.ShapeDtypeStruct(array.shape, array.dtype))
         else:
             self.arrays.append(array)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pytest_flops.core.tree import parent_path
-from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax import compat
+from pytest_flops.model.tree import parent_path
 
 Trips = int | Mapping[str, int] | None
 
@@ -45,7 +45,7 @@ def bodies_of(eqn: Any, path: str, trips: Trips) -> Bodies | None:
 
 def _draws_random(body: Any) -> bool:
     """Random numbers are free, as in PyTorch, although JAX shapes them with arithmetic."""
-    return "/jax/_src/random" in private.source_file(body)
+    return "/jax/_src/random" in compat.source_file(body)
 
 
 def _trips_at(path: str, trips: Trips) -> int | None:
@@ -73,7 +73,7 @@ def _pallas_call(eqn: Any) -> Bodies:
 
 def _high_level(eqn: Any) -> Bodies | None:
     try:
-        return Bodies([(private.expanded(eqn), 1)])
+        return Bodies([(compat.expanded(eqn), 1)])
     except Exception:  # it has no expansion, so the walk lists it as uncounted
         return None
 
@@ -82,7 +82,7 @@ _OTHERS: dict[str, Callable[[Any], Bodies | None]] = {
     "scan": lambda eqn: Bodies([(eqn.params["jaxpr"], int(eqn.params["length"]))]),
     "cond": _cond,
     "shard_map": lambda eqn: Bodies(
-        [(eqn.params["jaxpr"], math.prod(private.manual_shards(eqn)))], is_parallel=True
+        [(eqn.params["jaxpr"], math.prod(compat.manual_shards(eqn)))], is_parallel=True
     ),
     "pallas_call": _pallas_call,
     "custom_linear_solve": lambda eqn: Bodies([(eqn.params["jaxprs"].solve, 1)]),

@@ -9,10 +9,10 @@ import operator
 from collections import Counter
 from typing import Any
 
-from pytest_flops.core.tree import Tree, parent_path
-from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.bodies import Trips, bodies_of
 from pytest_flops.engines.jax.marks import Context, Marks, Opening
+from pytest_flops.model.tree import Tree, parent_path
 
 
 def record(tree: Tree, jaxpr: Any, marks: Marks, trips: Trips) -> None:
@@ -37,7 +37,7 @@ def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter
     """In the order of their first appearance."""
     counts: Counter[Opening] = Counter()
     direct: set[Opening] = set()
-    for eqn in private.opened(jaxpr).eqns:
+    for eqn in compat.opened(jaxpr).eqns:
         here, openings = marks.follow(outer, eqn)
         if here.is_muted or here.is_transposed:
             continue

@@ -17,12 +17,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from pytest_flops.core import nest
-from pytest_flops.core.declared import Rule
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.spec import Spec, describe
-from pytest_flops.engines.jax import private
+from pytest_flops.common import nest
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.costs.registry import Rule
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arguments import (
     ARRAYS,
     arrays_in,
@@ -32,6 +30,8 @@ from pytest_flops.engines.jax.arguments import (
     is_nnx,
 )
 from pytest_flops.engines.jax.marks import Declaration, label_of, labelled
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.model.spec import Spec, describe
 
 if TYPE_CHECKING:
     from pytest_flops.engines.jax.session import Session
@@ -44,7 +44,7 @@ def is_carrier(eqn: Any) -> bool:
 def kernel_name(primitive: str, params: Any) -> str | None:
     """What a Pallas kernel or a foreign function is declared by."""
     if primitive == "pallas_call":
-        return str(params.get("name") or private.function_name(params["jaxpr"]))
+        return str(params.get("name") or compat.function_name(params["jaxpr"]))
     return params["target_name"] if primitive == "ffi_call" else None
 
 
@@ -133,13 +133,13 @@ def _with_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _without_gradient(array: Any) -> Any:
-    return lax.stop_gradient(array) if isinstance(array, private.Tracer) else array
+    return lax.stop_gradient(array) if isinstance(array, compat.Tracer) else array
 
 
 def _carrier(operands: list[Any]) -> Any:
     total = lax.full((), 0, np.float32)
     for operand in operands:
-        if isinstance(operand, private.Tracer) and not is_key(operand.dtype):
+        if isinstance(operand, compat.Tracer) and not is_key(operand.dtype):
             real = (
                 lax.real(operand) if np.issubdtype(operand.dtype, np.complexfloating) else operand
             )
@@ -151,7 +151,7 @@ def _carrier(operands: list[Any]) -> Any:
 
 
 def _stand_in(rule: Rule, carrier: Any, output: Any) -> Any:
-    if not isinstance(output, Spec | private.Tracer):
+    if not isinstance(output, Spec | compat.Tracer):
         return output
     try:
         dtype = dtype_of(output) if isinstance(output, Spec) else output.dtype

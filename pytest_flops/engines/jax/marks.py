@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pytest_flops.core.cost import Cost
-from pytest_flops.core.declared import Rule
-from pytest_flops.core.spec import Spec
-from pytest_flops.core.tree import Phase, join_path
-from pytest_flops.engines.jax import private
+from pytest_flops.costs.cost import Cost
+from pytest_flops.costs.registry import Rule
+from pytest_flops.engines.jax import compat
+from pytest_flops.model.operation import Phase
+from pytest_flops.model.spec import Spec
+from pytest_flops.model.tree import join_path
 
 _PREFIX = "flops#"
 BACKWARD, SETUP, LOSS = (f"{_PREFIX}{name}" for name in ("backward", "setup", "loss"))
@@ -76,10 +77,10 @@ class Marks:
         return mark if isinstance(mark, Declaration) else None
 
     def is_in_declaration(self) -> bool:
-        return any(self.declaration(entry.name) for entry in private.current_stack())
+        return any(self.declaration(entry.name) for entry in compat.current_stack())
 
     def follow(self, outer: Context, eqn: Any) -> tuple[Context, tuple[Opening, ...]]:
-        stack = private.stack_of(eqn)
+        stack = compat.stack_of(eqn)
         if not stack:
             return outer, ()
         key = outer, *map(id, stack)
@@ -91,7 +92,7 @@ class Marks:
         openings = []
         for entry in stack:
             name, mark = entry.name, self._marks.get(entry.name)
-            if not private.is_scope(entry):
+            if not compat.is_scope(entry):
                 here = here._replace(is_transposed=here.is_transposed or name == "transpose")
             elif name == BACKWARD or (name == _RECOMPUTE and here.phase is Phase.BACKWARD):
                 here = here._replace(phase=Phase.BACKWARD if name == BACKWARD else Phase.RECOMPUTE)
@@ -122,5 +123,5 @@ def labelled(key: str, value: int) -> contextlib.AbstractContextManager[Any]:
 def label_of(eqn: Any, key: str) -> int | None:
     """The first label is the original equation's."""
     start = f"{_PREFIX}{key}="
-    names = (entry.name for entry in private.stack_of(eqn))
+    names = (entry.name for entry in compat.stack_of(eqn))
     return next((int(name[len(start) :]) for name in names if name.startswith(start)), None)

@@ -10,19 +10,20 @@ from typing import Any
 
 import jax
 
-from pytest_flops.core import randomness
-from pytest_flops.core.errors import ArgumentError, did_you_mean, note_backward_failure
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.core.options import Options
-from pytest_flops.core.snapshot import Snapshot
-from pytest_flops.core.tree import Phase, Tree
-from pytest_flops.engines.jax import calls, marks, private
+from pytest_flops.common.errors import ArgumentError, did_you_mean, note_backward_failure
+from pytest_flops.engines.jax import calls, compat, marks
 from pytest_flops.engines.jax.adapters import adapter_for
 from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, record_sizes
 from pytest_flops.engines.jax.arguments import ARRAYS
 from pytest_flops.engines.jax.session import Session
 from pytest_flops.engines.jax.trace import Trace, trace
 from pytest_flops.engines.jax.walk import Charges, Walker, add
+from pytest_flops.engines.shared import randomness
+from pytest_flops.engines.shared.snapshot import Snapshot
+from pytest_flops.meters.stream import Stream
+from pytest_flops.model.operation import FREE, Operation, Phase, Work
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree
 
 
 def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Tree:
@@ -32,7 +33,7 @@ def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Op
             "attention='masked' is for PyTorch: a jaxpr spells attention as dense products. Leave "
             "it out, or declare the attention's cost with pytest_flops.register_cost."
         )
-    adapter = adapter_for(model.__wrapped__ if private.is_equinox_jit(model) else model)
+    adapter = adapter_for(model.__wrapped__ if compat.is_equinox_jit(model) else model)
     while True:
         try:
             tree = _attempt(adapter, model, (args, kwargs), options)
@@ -46,7 +47,7 @@ def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Op
             tree = _attempt(adapter, model, (args, kwargs), options)
             break
     _check_trips(tree, options)
-    return tree.close()
+    return Stream(tree).close()
 
 
 def _attempt(adapter: Adapter, model: Any, arguments: Arguments, options: Options) -> Tree:
@@ -65,7 +66,7 @@ def _attempt(adapter: Adapter, model: Any, arguments: Arguments, options: Option
         calls.record(tree, traced.jaxpr, session.marks, options.while_trips)
         tree.root.calls, tree.root.inputs, tree.root.outputs = 1, root.inputs, root.outputs
         walker = Walker(tree, session.marks, options.while_trips)
-        _post(tree, walker.charges(private.without_dead_code(traced.jaxpr, traced.is_result)))
+        _post(tree, walker.charges(compat.without_dead_code(traced.jaxpr, traced.is_result)))
         if options.backward:
             tree.has_backward = True
             with note_backward_failure():
@@ -78,22 +79,22 @@ def _backward(traced: Trace, walker: Walker) -> Charges:
     __tracebackhide__ = True
     if not any(traced.is_differentiated) or not any(traced.needs_gradient):
         return {}
-    forward = private.without_dead_code(traced.jaxpr, traced.is_differentiated)
+    forward = compat.without_dead_code(traced.jaxpr, traced.is_differentiated)
 
     def both_passes(*inputs: Any) -> Any:
         def of_parameters(*parameters: Any) -> list[Any]:
             given = iter(parameters)
             wanted = zip(inputs, traced.needs_gradient, strict=True)
             merged = [next(given) if needs else array for array, needs in wanted]
-            return private.evaluate(forward, traced.consts, merged)
+            return compat.evaluate(forward, traced.consts, merged)
 
         wanted = zip(inputs, traced.needs_gradient, strict=True)
         outputs, pullback = jax.vjp(of_parameters, *(array for array, needs in wanted if needs))
         with jax.named_scope(marks.BACKWARD):
             return outputs, pullback(outputs)
 
-    both = private.opened(jax.make_jaxpr(both_passes)(*(var.aval for var in forward.invars)))
-    charges = walker.charges(private.without_dead_code(both, [True] * len(both.outvars)))
+    both = compat.opened(jax.make_jaxpr(both_passes)(*(var.aval for var in forward.invars)))
+    charges = walker.charges(compat.without_dead_code(both, [True] * len(both.outvars)))
     backward = {key: work for key, work in charges.items() if key[2] is not Phase.FORWARD}
     linearised = {key: work for key, work in charges.items() if key[2] is Phase.FORWARD}
     for (paths, op, _), work in _excess(linearised, walker.charges(forward)).items():
@@ -121,7 +122,7 @@ def _post(tree: Tree, charges: Charges) -> None:
     for (paths, op, phase), work in charges.items():
         for index, path in enumerate(paths):
             share = Work(*(part // len(paths) + (index < part % len(paths)) for part in work))
-            tree.node(path).charge(op, phase, share)
+            Stream(tree).emit(Operation(op, work=share), tree.node(path), phase)
 
 
 def _check_trips(tree: Tree, options: Options) -> None:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pytest_flops.core import patching
-from pytest_flops.core.declared import Rules
-from pytest_flops.core.options import Options
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.tree import Tree
-from pytest_flops.engines.jax import private
+from pytest_flops.costs.registry import Rules
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arguments import holds_data, specs_in
 from pytest_flops.engines.jax.declared import Declared
 from pytest_flops.engines.jax.marks import Marks, Site
 from pytest_flops.engines.jax.rules import products
+from pytest_flops.engines.shared import patching
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree
 
 # Part of every jit cache's key, so that a count neither reads nor spoils the user's traces.
 _TRACE_KEY = jax.make_user_context()
@@ -97,7 +97,7 @@ class Session:
         if paths is None or (outer and is_same and _is_part_of(outer, module, method)):
             return run(*args, **kwargs)
         site = Site(paths, type(module).__name__, specs_in(arguments), is_relative=is_relative)
-        site.is_call = not private.is_rehearsing() and _is_call(module, method, arguments)
+        site.is_call = not compat.is_rehearsing() and _is_call(module, method, arguments)
         if outer is not None and is_same:  # a lifted transform has cloned the module
             outer.site.is_call, outer.site.kind = False, site.kind
         self.tree.uses(type(module))

@@ -8,10 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from pytest_flops.core import nest
-from pytest_flops.core.options import bad_loss, bound_method, setup_result
-from pytest_flops.core.spec import describe
-from pytest_flops.engines.jax import marks, private
+from pytest_flops.common import nest
+from pytest_flops.engines.jax import compat, marks
 from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments
 from pytest_flops.engines.jax.arguments import (
     ARRAYS,
@@ -23,6 +21,8 @@ from pytest_flops.engines.jax.arguments import (
     specs_in,
 )
 from pytest_flops.engines.jax.session import Session
+from pytest_flops.model.options import bad_loss, bound_method, setup_result
+from pytest_flops.model.spec import describe
 
 
 @dataclass
@@ -49,7 +49,7 @@ def trace(session: Session, adapter: Adapter, arguments: Arguments) -> Trace:
         return [*call.results, *call.targets, *call.sources]
 
     closed = jax.make_jaxpr(run)(*packed.arrays)
-    jaxpr = private.opened(closed)
+    jaxpr = compat.opened(closed)
     if session.options.setup is not None:
         jaxpr = _without_setup(jaxpr)
     results, targets, sources = len(call.results), len(call.targets), len(call.sources)
@@ -64,7 +64,7 @@ def trace(session: Session, adapter: Adapter, arguments: Arguments) -> Trace:
 
 
 def _traced(arrays: Any) -> list[Any]:
-    return [array for array in arrays if isinstance(array, private.Tracer)]
+    return [array for array in arrays if isinstance(array, compat.Tracer)]
 
 
 class _Call:
@@ -145,11 +145,9 @@ def _without_setup(jaxpr: Any) -> Any:
     """What setup computed becomes an input, so no gradient goes back through it."""
     kept, made = [], []
     for eqn in jaxpr.eqns:
-        if any(entry.name == marks.SETUP for entry in private.stack_of(eqn)):
+        if any(entry.name == marks.SETUP for entry in compat.stack_of(eqn)):
             made.extend(eqn.outvars)
         else:
             kept.append(eqn)
     used = {id(var) for eqn in kept for var in eqn.invars} | set(map(id, jaxpr.outvars))
-    return private.with_body(
-        jaxpr, [*jaxpr.invars, *(var for var in made if id(var) in used)], kept
-    )
+    return compat.with_body(jaxpr, [*jaxpr.invars, *(var for var in made if id(var) in used)], kept)

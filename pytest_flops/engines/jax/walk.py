@@ -6,14 +6,13 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
-from pytest_flops.core.declared import work_of
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.core.tree import Phase, Tree, Uncounted
-from pytest_flops.engines.jax import declared, private
+from pytest_flops.engines.jax import compat, declared
 from pytest_flops.engines.jax.arguments import is_inexact
 from pytest_flops.engines.jax.bodies import Bodies, Trips, bodies_of
 from pytest_flops.engines.jax.marks import Context, Declaration, Marks
 from pytest_flops.engines.jax.rules.registry import RULES, result, size
+from pytest_flops.model.operation import FREE, Phase, Work
+from pytest_flops.model.tree import Tree, Uncounted
 
 Charges = dict[tuple[tuple[str, ...], str, Phase], Work]
 
@@ -29,7 +28,7 @@ class Walker:
 
     def charges(self, jaxpr: Any, outer: Context = _ROOT) -> Charges:
         found: Charges = {}
-        for eqn in private.opened(jaxpr).eqns:
+        for eqn in compat.opened(jaxpr).eqns:
             self._tree.steps += 1
             here, _ = self._marks.follow(outer, eqn)
             if here.is_muted:
@@ -52,7 +51,7 @@ class Walker:
             self._tree.cannot_count(mark.rule.missing_backward(here.paths[0]))
         else:
             mapped = size(result(eqn))
-            add(found, (here.paths, mark.rule.op, here.phase), work_of(cost).times(mapped))
+            add(found, (here.paths, mark.rule.op, here.phase), cost.work.times(mapped))
 
     def _add_bodies(self, found: Charges, eqn: Any, here: Context, bodies: Bodies) -> None:
         gaps = len(self._tree.uncounted)
@@ -89,7 +88,7 @@ def _without_rule(eqn: Any, path: str) -> Uncounted | None:
         return Uncounted(name, path, "a callback runs outside JAX", is_hidden, repr(name))
     if kernel := declared.kernel_name(name, eqn.params):
         return Uncounted(name, path, f"it calls the foreign code {kernel!r}", target=repr(kernel))
-    if not private.is_jax_own(eqn.primitive):
+    if not compat.is_jax_own(eqn.primitive):
         return Uncounted(name, path, "a custom primitive hides its work", target=repr(name))
     if "call" in name or list(jaxprs_in_params(eqn.params)):
         return Uncounted(name, path, "it holds code that cannot be followed", target=repr(name))

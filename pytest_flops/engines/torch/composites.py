@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.patching import Patches
-from pytest_flops.engines.torch import active, private
+from pytest_flops.common import nest
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat
 from pytest_flops.engines.torch.operators import operator_of
 from pytest_flops.engines.torch.rules import attention, convolutions, products, recurrent
 from pytest_flops.engines.torch.rules.registry import Call
@@ -42,13 +42,13 @@ _RULES: dict[Any, Callable[[Call], Any]] = {
     _aten.linalg_vecdot.default: products.vecdot,
     **_RECURRENT,
     **{op: functools.partial(convolutions.of_complex_numbers, op) for op in _CONVOLUTIONS},
-    **dict.fromkeys(private.linear_cross_entropy_operators(), products.linear_cross_entropy),
+    **dict.fromkeys(compat.linear_cross_entropy_operators(), products.linear_cross_entropy),
 }
 
 
 def install(patches: Patches) -> None:
     for op in _RULES:
-        patches.enter_context(private.kernel_wrapped(op, functools.partial(call, op)))
+        patches.enter_context(compat.kernel_wrapped(op, functools.partial(call, op)))
     if "torch.nn.attention.bias" in sys.modules:
         for name in ("causal_lower_right", "causal_upper_left"):
             patches.intercept(f"torch.nn.attention.bias.{name}", _unseen)
@@ -56,7 +56,7 @@ def install(patches: Patches) -> None:
 
 def _unseen(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A causal bias is a tensor subclass that cannot be made under any dispatch mode."""
-    with private.modes_paused():
+    with compat.modes_paused():
         return original(*args, **kwargs)
 
 

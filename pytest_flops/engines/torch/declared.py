@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.cost import Cost
-from pytest_flops.core.declared import Rule, Rules, work_of
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.spec import Spec, describe
-from pytest_flops.engines.torch import active, composites, private
+from pytest_flops.common import nest
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.costs.cost import Cost
+from pytest_flops.costs.registry import Rule, Rules
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat, composites
 from pytest_flops.engines.torch.functions import DeclaredFunction
 from pytest_flops.engines.torch.inputs import dtype_of
 from pytest_flops.engines.torch.rules.registry import Fused
 from pytest_flops.engines.torch.stand_in import stand_in
 from pytest_flops.engines.torch.weightless import Form
+from pytest_flops.model.spec import Spec, describe
 
 if TYPE_CHECKING:
     from pytest_flops.engines.torch.session import Session
@@ -46,7 +46,7 @@ class Declared:
                     _wrapped_operators.add(op)
                     patches.callback(_wrapped_operators.remove, op)
                     around = functools.partial(_on_operator, name)
-                    patches.enter_context(private.kernel_wrapped(op, around))
+                    patches.enter_context(compat.kernel_wrapped(op, around))
 
     def is_running(self, rule: Rule) -> bool:
         return rule in self._running
@@ -78,7 +78,7 @@ class Declared:
         __tracebackhide__ = True
         ledger = self._session.ledger
         cost, forms = self.ask(rule, args, kwargs, module)
-        backward = None if cost.backward is None else work_of(cost.backward)
+        backward = None if cost.backward is None else cost.backward.work
         if forms is None:
             action = functools.partial(run, *args, **kwargs)
         else:
@@ -87,7 +87,7 @@ class Declared:
         unknown = rule.missing_backward(ledger.here().node.path)
         self._running.append(rule)
         try:
-            fused = Fused(work_of(cost), (), lambda: backward)
+            fused = Fused(cost.work, (), lambda: backward)
             return ledger.run_fused(rule.op, fused, action, unknown)
         finally:
             self._running.pop()
@@ -105,7 +105,7 @@ def _overloads(name: str) -> list[Any]:
     namespace, _, rest = name.partition("::")
     packet = getattr(getattr(torch.ops, namespace), rest, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [op for op in overloads if private.is_dispatched(op)]
+    return [op for op in overloads if compat.is_dispatched(op)]
 
 
 def _on_operator(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.autograd import Function
 
-from pytest_flops.core import nest
-from pytest_flops.core.cost import Cost
-from pytest_flops.core.declared import Rule, work_of
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.tree import Uncounted
-from pytest_flops.engines.torch import active, private, stand_in
+from pytest_flops.common import nest
+from pytest_flops.costs.cost import Cost
+from pytest_flops.costs.registry import Rule
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat, stand_in
 from pytest_flops.engines.torch.weightless import Form
+from pytest_flops.model.tree import Uncounted
 
 if TYPE_CHECKING:
     from pytest_flops.engines.torch.session import Session
@@ -56,7 +56,7 @@ class DeclaredFunction:
             return self._forward(*args)
         operands = args if self._has_setup else args[1:]
         cost, forms = session.declared.ask(self._rule, operands, {})
-        session.ledger.charge(session.ledger.here(), self._rule.op, work_of(cost))
+        session.ledger.charge(session.ledger.here(), self._rule.op, cost.work)
         with session.ledger.changed(muted=True):
             if forms is None:
                 result = self._forward(*args)
@@ -84,7 +84,7 @@ class DeclaredFunction:
             return self._backward(ctx, *gradients)
         frame = ledger.here()
         if call.cost.backward is not None:
-            ledger.charge(frame, self._rule.op, work_of(call.cost.backward))
+            ledger.charge(frame, self._rule.op, call.cost.backward.work)
         if not frame.muted and (call.cost.backward is None or torch.is_grad_enabled()):
             ledger.tree.cannot_count(self._rule.missing_backward(frame.node.path))
         with ledger.changed(muted=True):
@@ -96,7 +96,7 @@ class DeclaredFunction:
 def on_memory_escape(session: Session, how: str) -> None:
     """A Function that hands its tensors' memory to other code hides that code's work."""
     frame = session.ledger.here()
-    cls = None if frame.muted else _applying() or private.running_function()
+    cls = None if frame.muted else _applying() or compat.running_function()
     if cls is not None and not cls.__module__.startswith("torch."):
         reason = f"it computes outside PyTorch, through {how}()"
         item = Uncounted(cls.__name__, frame.node.path, reason, target=cls.__name__)

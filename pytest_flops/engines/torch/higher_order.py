@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.formulas import Work
-from pytest_flops.core.patching import Patches
-from pytest_flops.engines.torch import active, live_pairs, private
+from pytest_flops.common import nest
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat, live_pairs
 from pytest_flops.engines.torch.ledger import Charge
 from pytest_flops.engines.torch.rules.attention import attention
 from pytest_flops.engines.torch.rules.registry import Fused
 from pytest_flops.engines.torch.stand_in import stand_in
 from pytest_flops.engines.torch.weightless import Form
+from pytest_flops.model.operation import Work
 
 
 def install(patches: Patches) -> None:
-    private.allow_flex_attention_anywhere(patches)
+    compat.allow_flex_attention_anywhere(patches)
     for module, cls, handler in (
         ("cond", "CondOp", _cond),
         ("while_loop", "WhileLoopOp", _while_loop),
@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
         ("scan", "ScanOp", _scan),
         ("flex_attention", "FlexAttentionHOP", _flex_attention),
     ):
-        owner = getattr(private.higher_order(module), cls)
+        owner = getattr(compat.higher_order(module), cls)
         patches.wrap(owner, "__call__", functools.partial(_if_counting, handler))
 
 
@@ -108,7 +108,7 @@ def _flex_attention(
     run: Callable[[], Any]
     if session.executes:
         run = functools.partial(
-            private.flex_attention_math, query, key, value, score_mod, block_mask, *rest
+            compat.flex_attention_math, query, key, value, score_mod, block_mask, *rest
         )
     else:
         output = Form.dense((batch, heads, queries, value.shape[-1]), query.dtype, query.device)

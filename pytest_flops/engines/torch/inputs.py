@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pytest_flops.core.errors import ArgumentError, did_you_mean
-from pytest_flops.core.options import Options
-from pytest_flops.core.snapshot import Snapshot
-from pytest_flops.core.spec import Spec
-from pytest_flops.engines.torch import private
+from pytest_flops.common.errors import ArgumentError, did_you_mean
+from pytest_flops.engines.shared.snapshot import Snapshot
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.engines.torch.weightless import Form, Weightless
+from pytest_flops.model.options import Options
+from pytest_flops.model.spec import Spec
 
 _REPLACEABLE = (torch.Tensor, torch.nn.Parameter, Weightless)
 
@@ -50,11 +50,11 @@ class Inputs:
     def adopt(self, model: Any) -> None:
         if model in self._snapshot:
             return
-        with private.modes_paused(), torch.inference_mode(False):
+        with compat.modes_paused(), torch.inference_mode(False):
             self._snapshot.add(model)
             for module in model.modules() if isinstance(model, torch.nn.Module) else ():
                 if isinstance(module, torch.jit.ScriptModule):
-                    for table, name, tensor in private.scripted_state(module):
+                    for table, name, tensor in compat.scripted_state(module):
                         self._scripted.append((table, name, tensor))
                         table[name] = self._swap(tensor)
 
@@ -69,9 +69,9 @@ class Inputs:
                 value, has_changed = self._snapshot.watcher(value)
         finally:
             self._arguments = None
-        writes = list(map(private.write_count, tensors))
+        writes = list(map(compat.write_count, tensors))
         self.change_checks[label] = lambda: (
-            has_changed() or writes != list(map(private.write_count, tensors))
+            has_changed() or writes != list(map(compat.write_count, tensors))
         )
         return value
 
@@ -114,7 +114,7 @@ class Inputs:
         if is_plain(original) and (is_abstract or (is_weight and self._limit < math.inf)):
             twin = Form.of(original).tensor()
             if is_weight:
-                private.mark_as_parameter(twin)
+                compat.mark_as_parameter(twin)
         elif is_weight:
             twin = torch.nn.Parameter(original.data, requires_grad=False)
         else:

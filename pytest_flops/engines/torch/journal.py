@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.engines.torch import private
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat
 
 
 class Journal:
@@ -21,22 +21,22 @@ class Journal:
         self._undo: list[Callable[[], object]] = []
 
     def note_new(self, result: Any, operands: Any) -> None:
-        made = {private.storage_id(tensor) for tensor in nest.leaves(result, torch.Tensor)}
+        made = {compat.storage_id(tensor) for tensor in nest.leaves(result, torch.Tensor)}
         if made := made - self._safe:
             # A few operators return an operand's storage without saying so in their schema.
             self._safe |= made.difference(
-                map(private.storage_id, nest.leaves(operands, torch.Tensor))
+                map(compat.storage_id, nest.leaves(operands, torch.Tensor))
             )
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        if (storage_id := private.storage_id(tensor)) not in self._safe:
+        if (storage_id := compat.storage_id(tensor)) not in self._safe:
             self._safe.add(storage_id)
             storage = tensor.untyped_storage()
             self._undo.append(functools.partial(_refill, storage, storage.clone()))
 
     def before_rebinding(self, tensor: torch.Tensor) -> None:
         if not torch.nn.parameter.is_lazy(tensor):
-            self._undo.append(functools.partial(private.TENSOR_DATA.__set__, tensor, tensor.data))
+            self._undo.append(functools.partial(compat.TENSOR_DATA.__set__, tensor, tensor.data))
 
     def before_gradient(self, leaf: torch.Tensor) -> None:
         if id(leaf) not in self._graded:
@@ -44,7 +44,7 @@ class Journal:
             self._undo.append(functools.partial(setattr, leaf, "grad", leaf.grad))
 
     def undo(self) -> None:
-        with private.modes_paused():
+        with compat.modes_paused():
             for step in reversed(self._undo):
                 step()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_flops.engines.torch import private
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.values import Values
 from pytest_flops.engines.torch.weightless import Form
 
@@ -65,7 +65,7 @@ def _sparse_gradient(values: Values, args: Any) -> tuple[Any, Any]:
     """The gradient of a sparse embedding goes straight to its weight, so a dense one will do."""
     shape, stored = args[2], args[4]
     form = values.form_of(stored)
-    node = type(private.running_node()).__name__
+    node = type(compat.running_node()).__name__
     if form is None or not node.startswith("Embedding"):
         return args, None
     return args, Form.dense(shape, form.dtype, form.device).tensor()

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.core.tree import Node, Phase, Tree, Uncounted
-from pytest_flops.engines.torch import private
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.journal import Journal
 from pytest_flops.engines.torch.rules.registry import Fused
+from pytest_flops.meters.stream import Stream
+from pytest_flops.model.operation import FREE, Operation, Phase, Work
+from pytest_flops.model.tree import Node, Tree, Uncounted
 
 _Result = TypeVar("_Result")
 Charge = tuple[Node, str, Phase, Work]
@@ -52,8 +53,9 @@ class Region:
 class Ledger:
     def __init__(self, tree: Tree, journal: Journal | None, gradient_phase: Phase) -> None:
         self.tree = tree
+        self.stream = Stream(tree)
         self._journal = journal
-        self._stack = [Frame(tree.root, Phase.FORWARD, gradient_phase, private.graph_task())]
+        self._stack = [Frame(tree.root, Phase.FORWARD, gradient_phase, compat.graph_task())]
         self.marked = self._stack[0]
         self._starts = [0]
         self._owners = [self.marked]
@@ -63,21 +65,21 @@ class Ledger:
 
     def here(self) -> Frame:
         top = self._stack[-1]
-        task = private.graph_task()
+        task = compat.graph_task()
         return top if task == top.task else self._in_backward(top, task)
 
     def _in_backward(self, top: Frame, task: int) -> Frame:
-        node, phase = private.running_node(), top.gradient_phase
+        node, phase = compat.running_node(), top.gradient_phase
         self.saw_backward |= phase is Phase.BACKWARD
         if node is None:
             return Frame(top.node, phase, phase, task, top.muted)
-        if type(node) is private.ACCUMULATE_GRAD:
+        if type(node) is compat.ACCUMULATE_GRAD:
             if self._journal is not None:
                 self._journal.before_gradient(node.variable)
             return Frame(top.node, phase, phase, task, muted=True)  # depends on old `.grad`s
-        if isinstance(node, private.PYTHON_NODE) and torch.is_grad_enabled():
+        if isinstance(node, compat.PYTHON_NODE) and torch.is_grad_enabled():
             phase = _redone(phase)  # a reentrant checkpoint
-        number = private.sequence_number(node)
+        number = compat.sequence_number(node)
         if self._last_node[0] == (number, task, phase):
             return self._last_node[1]
         origin = self._owners[bisect.bisect_right(self._starts, number) - 1]
@@ -91,7 +93,7 @@ class Ledger:
         if region.charged_in == task:
             return
         region.charged_in = task
-        needs = [edge is not None and private.is_wanted(edge) for edge in region.edges]
+        needs = [edge is not None and compat.is_wanted(edge) for edge in region.edges]
         work = region.backward(*needs)
         if work is not None:
             self._post((region.outside.node, region.op, phase, work))
@@ -108,15 +110,15 @@ class Ledger:
         """For a node that a backward pass has just made: it belongs where that pass is."""
         is_gradient_of_region = frame.region is not None and frame is not self._stack[-1]
         owner = frame.region.outside if frame.region and is_gradient_of_region else frame
-        self.mark(owner, private.next_sequence_number() - 1)
+        self.mark(owner, compat.next_sequence_number() - 1)
 
     def push(self, frame: Frame) -> None:
         self._stack.append(frame)
-        self.mark(frame, private.next_sequence_number())
+        self.mark(frame, compat.next_sequence_number())
 
     def pop(self) -> None:
         self._stack.pop()
-        self.mark(self._stack[-1], private.next_sequence_number())
+        self.mark(self._stack[-1], compat.next_sequence_number())
 
     def enter_module(self, module: Any, node: Node | None) -> None:
         """A module without a node belongs to its caller."""
@@ -159,7 +161,7 @@ class Ledger:
 
     def _post(self, charge: Charge) -> None:
         if self._held is None:
-            charge[0].charge(*charge[1:])
+            self.stream.emit(Operation(charge[1], work=charge[3]), charge[0], charge[2])
         else:
             self._held.append(charge)
 
@@ -186,12 +188,12 @@ class Ledger:
         # Charged first, since a recomputation stops as soon as it has what the gradient needs.
         self.charge(outside, op, cost.forward)
         region = Region(op, outside, cost.backward, if_unknown, _edges(cost))
-        first = private.next_sequence_number()
+        first = compat.next_sequence_number()
         with self.changed(muted=True, region=region):
             result = run()
         for tensor in nest.leaves(result, torch.Tensor):
             node = tensor.grad_fn
-            if isinstance(node, private.PYTHON_NODE) and private.sequence_number(node) >= first:
+            if isinstance(node, compat.PYTHON_NODE) and compat.sequence_number(node) >= first:
                 node.register_prehook(self._on_gradient)  # its backward may run no operator
         return result
 
@@ -202,7 +204,7 @@ class Ledger:
         """For an operator seen below autograd, which has just made the operator's one node."""
         self.charge(frame, op, cost.forward)
         if not frame.muted and makes_node(cost.operands):
-            region, now = Region(op, frame, cost.backward), private.next_sequence_number()
+            region, now = Region(op, frame, cost.backward), compat.next_sequence_number()
             self.mark(dataclasses.replace(frame, muted=True, region=region), now - 1)
             self.mark(frame, now)
             region.edges = _edges(cost)
@@ -215,7 +217,7 @@ def makes_node(operands: Any) -> bool:
 
 
 def _edges(cost: Fused) -> list[Any]:
-    return [private.gradient_node(item) if makes_node(item) else None for item in cost.operands]
+    return [compat.gradient_node(item) if makes_node(item) else None for item in cost.operands]
 
 
 def _redone(phase: Phase) -> Phase:

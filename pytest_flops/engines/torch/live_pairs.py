@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import formulas
-from pytest_flops.core.tree import Uncounted
-from pytest_flops.engines.torch import active, private
+from pytest_flops.costs import formulas
+from pytest_flops.engines.torch import active, compat
+from pytest_flops.model.tree import Uncounted
 
 _ELEMENTS_AT_ONCE = 1 << 22
 # An additive mask hides a key with -inf, its dtype's minimum, -1e9 or -1e4.
@@ -25,7 +25,7 @@ def under_mask(heads: int, queries: int, keys: int, mask: Any, is_causal: bool) 
     if mask is None or not _is_known(mask):
         return heads * (formulas.causal_pairs(queries, keys) if is_causal else queries * keys)
     # Every layer gets the same mask, and reading it is most of a masked count's time.
-    key = queries, keys, is_causal, private.write_count(mask)
+    key = queries, keys, is_causal, compat.write_count(mask)
     known = [item for item in session.counted_masks if item[0] is mask and item[1] == key]
     live = known[0][2] if known else _live_in(mask, queries, keys, is_causal)
     if not known and not mask.is_inference():  # whose changes cannot be seen
@@ -34,7 +34,7 @@ def under_mask(heads: int, queries: int, keys: int, mask: Any, is_causal: bool) 
 
 
 def _live_in(mask: torch.Tensor, queries: int, keys: int, is_causal: bool) -> int:
-    with private.modes_paused(), torch.no_grad():
+    with compat.modes_paused(), torch.no_grad():
         whole = mask.expand(*mask.shape[:-2], queries, keys)
 
         def rows(start: int, stop: int) -> Any:

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.core.tree import Uncounted, join_path
-from pytest_flops.engines.torch import composites, known_indices, private
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat, composites, known_indices
 from pytest_flops.engines.torch.ledger import Frame, makes_node
 from pytest_flops.engines.torch.operators import Operator, operator_of
 from pytest_flops.engines.torch.planner import Operand, Plan, Planner
 from pytest_flops.engines.torch.rules.registry import Fused, is_inexact
 from pytest_flops.engines.torch.weightless import CPU, Form, Weightless
+from pytest_flops.model.operation import FREE, Work
+from pytest_flops.model.tree import Uncounted, join_path
 
 if TYPE_CHECKING:
     from pytest_flops.engines.torch.session import Session
 
 
-class CountingMode(private.DispatchMode):
+class CountingMode(compat.DispatchMode):
     def __init__(self, session: Session, planner: Planner | None) -> None:
         """Without a planner, everything really runs."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,7 +71,7 @@ class CountingMode(private.DispatchMode):
         # Inference mode skips autograd, where composite operators are taken apart.
         if operator.is_composite and not _has_nested_kernel(operator, args):
             with self:
-                run = functools.partial(private.decompose, operator.func)
+                run = functools.partial(compat.decompose, operator.func)
                 return composites.call(operator.func, run, *args, **kwargs)
         if composites.handles(operator.func) and not (operator.is_composite or frame.muted):
             with self:
@@ -188,8 +188,8 @@ def _has_foreign(types: Any) -> bool:
 
 def _has_nested_kernel(operator: Operator, args: Any) -> bool:
     return any(tensor.is_nested for tensor in nest.leaves(args, torch.Tensor)) and (
-        private.has_kernel(operator.func, "NestedTensorCPU")
-        or private.has_kernel(operator.func, "CompositeImplicitAutogradNestedTensor")
+        compat.has_kernel(operator.func, "NestedTensorCPU")
+        or compat.has_kernel(operator.func, "CompositeImplicitAutogradNestedTensor")
     )
 
 

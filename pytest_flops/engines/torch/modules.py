@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.patching import Patches, own_methods, wrapped
-from pytest_flops.core.spec import Spec, describe
-from pytest_flops.core.tree import Node, Uncounted, join_path
-from pytest_flops.engines.torch import active, private
+from pytest_flops.common import nest
+from pytest_flops.engines.shared.patching import Patches, own_methods, wrapped
+from pytest_flops.engines.torch import active, compat
+from pytest_flops.model.spec import Spec, describe
+from pytest_flops.model.tree import Node, Uncounted, join_path
 
 if TYPE_CHECKING:
     from pytest_flops.engines.torch.session import Session
@@ -61,7 +61,7 @@ class Modules:
         self._weight_owners: list[tuple[Node, torch.nn.Module, bool]] = []
         self._classes: set[type] = set()
         self._thread = threading.get_ident()
-        self._task = private.graph_task()
+        self._task = compat.graph_task()
         if root is not None:
             self._register(root, "")
 
@@ -69,7 +69,7 @@ class Modules:
         node = self._nodes[id(module)] = self._session.ledger.tree.node(path)
         node.kind = _class_name(module)
         self._weight_owners.append((node, module, False))
-        for name, child in private.children_of(module):
+        for name, child in compat.children_of(module):
             if id(child) in self._nodes:  # shared: it lives under its first path
                 self._weight_owners.append((node, child, True))
             else:
@@ -137,7 +137,7 @@ class Modules:
     def _count_call(self, node: Node, module: Any, is_main: bool, arguments: Any) -> bool:
         """Returns whether this is the module's first call."""
         outer = self._session.ledger.here()
-        if self._session.is_aside or private.graph_task() != self._task:
+        if self._session.is_aside or compat.graph_task() != self._task:
             return False
         if node is outer.node and outer.module is not None and outer.module is not module:
             return False  # `torch.compile`'s wrapper and the module inside it make one call
@@ -157,9 +157,9 @@ class Modules:
     def record_weights(self) -> None:
         """After the call, when lazy modules have made theirs."""
         for node, module, with_children in self._weight_owners:
-            for weight in module.parameters() if with_children else private.own_parameters(module):
+            for weight in module.parameters() if with_children else compat.own_parameters(module):
                 if not torch.nn.parameter.is_lazy(weight):
-                    node.weights[id(weight)] = weight.numel(), weight.requires_grad
+                    node.hold(id(weight), weight.numel(), 0, weight.requires_grad)
 
 
 # Their other methods load, save and configure, and there are hundreds of them.

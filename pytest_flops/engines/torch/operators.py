@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.engines.torch import private
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.rules import elementwise, free
 from pytest_flops.engines.torch.rules.registry import RULES, Call, Rule
 
@@ -50,7 +50,7 @@ class Operator:
 
 @functools.cache
 def operator_of(func: Any) -> Operator:
-    schema = private.schema_of(func)
+    schema = compat.schema_of(func)
     name = schema.name.removeprefix("aten::")
     if not name.endswith("__") and (func.namespace == "aten" or name[:-1] in RULES):
         name = name.removesuffix("_")
@@ -69,8 +69,8 @@ def operator_of(func: Any) -> Operator:
         ),
         rule=RULES.get(name) or _rule_by_kind(func, name, is_view),
         is_builtin=func.namespace in _PYTORCHS_OWN,
-        is_composite=private.has_kernel(func, "CompositeImplicitAutograd")
-        and not private.has_kernel(func, "CPU"),
+        is_composite=compat.has_kernel(func, "CompositeImplicitAutograd")
+        and not compat.has_kernel(func, "CPU"),
         is_view=is_view,
         is_pointwise=func.namespace == "aten" and torch.Tag.pointwise in func.tags,
         reads_values=bool(

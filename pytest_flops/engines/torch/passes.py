@@ -10,11 +10,8 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
-from pytest_flops.core.errors import FlopsError, note_backward_failure
-from pytest_flops.core.options import Options, bad_loss, bound_method, setup_result
-from pytest_flops.core.spec import Spec, describe
-from pytest_flops.core.tree import Phase, Tree
+from pytest_flops.common import nest
+from pytest_flops.common.errors import FlopsError, note_backward_failure
 from pytest_flops.engines.torch import active
 from pytest_flops.engines.torch.inputs import as_input
 from pytest_flops.engines.torch.modules import specs_in
@@ -22,6 +19,10 @@ from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.engines.torch.session import NO_LIMIT, RAISED_LIMIT, USUAL_LIMIT, Session
 from pytest_flops.engines.torch.values import NeedsValues, Read, model_line
 from pytest_flops.engines.torch.weightless import Form
+from pytest_flops.model.operation import Phase
+from pytest_flops.model.options import Options, bad_loss, bound_method, setup_result
+from pytest_flops.model.spec import Spec, describe
+from pytest_flops.model.tree import Tree
 
 # How C++ code complains when it reaches for a weightless tensor's memory.
 _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer")
@@ -39,7 +40,7 @@ def count(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Op
             _attempt(session, model, args, kwargs)
         if session.values.first_read is None:
             session.ledger.tree.reads_values = session.executes and read is not None
-            return session.ledger.tree.close()
+            return session.ledger.stream.close()
         read = session.values.first_read
         if read.deferred and limit == USUAL_LIMIT:
             limit = RAISED_LIMIT
@@ -171,7 +172,7 @@ def watch(model: Any, options: Options) -> Iterator[Tree]:
         yield tree
     tree.has_backward = options.backward and session.ledger.saw_backward
     tree.arguments = tree.root.inputs
-    tree.close()
+    session.ledger.stream.close()
 
 
 def ambient_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:

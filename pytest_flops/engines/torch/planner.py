@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pytest_flops.core import nest
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.engines.torch import private, shapes
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat, shapes
 from pytest_flops.engines.torch.operators import Operator
 from pytest_flops.engines.torch.rules.registry import is_plain, is_sparse
 from pytest_flops.engines.torch.values import Values
 from pytest_flops.engines.torch.weightless import CPU, Form, Weightless
+from pytest_flops.model.operation import FREE, Work
 
 _CHEAP_ELEMENTS = 1 << 20
 _AS_THEY_ARE = frozenset(
@@ -157,7 +157,7 @@ class Planner:
         size = shapes.largest_bytes(result)
         if unknown:
             share = _FACTORIES.get(operator.name)
-            return share is not None and size * share <= self._limit and private.graph_task() < 0
+            return share is not None and size * share <= self._limit and compat.graph_task() < 0
         work = getattr(cost, "forward", cost)
         is_dear = not isinstance(work, Work) or sum(work) > 4 * self._limit
         return size <= self._limit and not (is_dear and (cost or not operator.is_builtin))

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import patching, randomness
-from pytest_flops.core.declared import Rules
-from pytest_flops.core.options import Options
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.tree import Phase, Tree, Uncounted
-from pytest_flops.engines.torch import active, composites, higher_order, private, values
+from pytest_flops.costs.registry import Rules
+from pytest_flops.engines.shared import patching, randomness
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat, composites, higher_order, values
 from pytest_flops.engines.torch.declared import Declared
 from pytest_flops.engines.torch.inputs import Inputs
 from pytest_flops.engines.torch.journal import Journal
@@ -24,6 +22,9 @@ from pytest_flops.engines.torch.mode import CountingMode
 from pytest_flops.engines.torch.modules import Modules
 from pytest_flops.engines.torch.planner import Planner
 from pytest_flops.engines.torch.weightless import CPU, real_device
+from pytest_flops.model.operation import Phase
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree, Uncounted
 
 # Bytes up to which a tensor that needs no weights is really computed. A count starts with the
 # first, and moves on when the model reads a tensor that was skipped.
@@ -91,7 +92,7 @@ class Session:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        with active.running(None), private.modes_paused():
+        with active.running(None), compat.modes_paused():
             yield
 
     @contextlib.contextmanager
@@ -122,7 +123,7 @@ class Session:
                 values.guard_plain_tensors(patches)
                 composites.install(patches)
                 higher_order.install(patches)
-                private.wrap_recomputation(patches, _as_recomputation)
+                compat.wrap_recomputation(patches, _as_recomputation)
             _sessions.append(self)
             patches.callback(_sessions.pop)
             patches.enter_context(torch.autograd.set_multithreading_enabled(False))

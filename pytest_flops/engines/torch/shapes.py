@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
+from pytest_flops.common import nest
 from pytest_flops.engines.torch.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Call, is_plain, is_sparse
 from pytest_flops.engines.torch.weightless import Form

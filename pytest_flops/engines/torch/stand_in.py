@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import nest
+from pytest_flops.common import nest
 from pytest_flops.engines.torch import active
 from pytest_flops.engines.torch.rules.registry import is_inexact
 from pytest_flops.engines.torch.weightless import Form

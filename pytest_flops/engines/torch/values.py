@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from pytest_flops.core.patching import Patches
-from pytest_flops.core.tree import module_label
-from pytest_flops.engines.torch import active, functions, private
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import active, compat, functions
 from pytest_flops.engines.torch.weightless import READERS, Form, Weightless
+from pytest_flops.model.tree import module_label
 
 if TYPE_CHECKING:
     from pytest_flops.engines.torch.ledger import Ledger
@@ -52,15 +52,15 @@ class Values:
             return tensor.form
         if tensor.is_meta:
             return Form.of(tensor)
-        if self._stale and (stale := self._stale.get(private.storage_id(tensor))):
+        if self._stale and (stale := self._stale.get(compat.storage_id(tensor))):
             return Form.of(tensor, deferred=stale[0])
         return None
 
     def mark_stale(self, tensor: torch.Tensor, deferred: bool) -> None:
         known = self.form_of(tensor)
         deferred = deferred and (known is None or known.deferred)
-        if (storage := private.storage_id(tensor)) is not None:
-            self._stale[storage] = deferred, private.reserve_storage_id(tensor)
+        if (storage := compat.storage_id(tensor)) is not None:
+            self._stale[storage] = deferred, compat.reserve_storage_id(tensor)
 
     def require(self, what: str, deferred: bool = False) -> NoReturn:
         # Kept here as well, since TorchScript and bare excepts swallow the exception.
@@ -82,7 +82,7 @@ def guard_plain_tensors(patches: Patches) -> None:
     """Watch the reads and writes of real tensors that the dispatcher does not see."""
     for name in READERS:
         patches.wrap(torch.Tensor, name, functools.partial(_read, name))
-    patches.set(torch.Tensor, "data", property(private.TENSOR_DATA.__get__, _set_data))
+    patches.set(torch.Tensor, "data", property(compat.TENSOR_DATA.__get__, _set_data))
 
 
 def _read(name: str, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -99,10 +99,10 @@ def _read(name: str, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: 
 def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     session = active.local.session
     if session is None or session.journal is None:
-        private.TENSOR_DATA.__set__(tensor, source)
+        compat.TENSOR_DATA.__set__(tensor, source)
         return
     form = session.values.form_of(source)
-    with private.modes_paused():
+    with compat.modes_paused():
         if isinstance(tensor, Weightless):
             tensor.become(form or Form.of(source))
             return
@@ -110,4 +110,4 @@ def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
         if form is not None:
             source = form.on(tensor.device)
             session.values.mark_stale(source, form.deferred)
-        private.TENSOR_DATA.__set__(tensor, source)
+        compat.TENSOR_DATA.__set__(tensor, source)

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from pytest_flops.core.errors import FlopsError
-from pytest_flops.engines.torch import active, private
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.engines.torch import active, compat
 
 CPU = torch.device("cpu")
 
@@ -48,11 +48,11 @@ class Form:
 
     @classmethod
     def dense(cls, shape: Any, dtype: torch.dtype, device: Any, deferred: bool = False) -> Form:
-        with private.modes_paused():
+        with compat.modes_paused():
             return cls.of(torch.empty(shape, dtype=dtype, device="meta"), device, deferred)
 
     def tensor(self) -> Weightless:
-        tensor: Weightless = private.make_wrapper(
+        tensor: Weightless = compat.make_wrapper(
             Weightless, self.shape, self.stride, 0, None, self.dtype, torch.strided, self.device
         )
         tensor.form = self
@@ -70,7 +70,7 @@ def real_device(device: torch.device) -> torch.device:
 class Weightless(torch.Tensor):
     form: Form
 
-    __torch_function__ = private.NO_TORCH_FUNCTION
+    __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *rest: Any, **keywords: Any) -> Any:  # type: ignore[override]
@@ -81,7 +81,7 @@ class Weightless(torch.Tensor):
         _refuse(str(func))  # during a count, its mode answers before this is asked
 
     def become(self, form: Form) -> None:
-        private.TENSOR_DATA.__set__(self, form.tensor())
+        compat.TENSOR_DATA.__set__(self, form.tensor())
         self.form = form
 
     def __repr__(self) -> str:  # type: ignore[override]

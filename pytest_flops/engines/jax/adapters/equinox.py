@@ -6,7 +6,7 @@ from typing import Any
 
 import equinox
 
-from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters.instances import Family
 from pytest_flops.engines.jax.arguments import ARRAYS, is_inexact
 
@@ -19,7 +19,7 @@ def _weights(module: Any, part: Any) -> list[Any]:
 FAMILY = Family(
     module_type=equinox.Module,
     weights=_weights,
-    attach=private.attach_to_equinox,
-    attached=private.attached_to_equinox,
+    attach=compat.attach_to_equinox,
+    attached=compat.attached_to_equinox,
     evaluation_flags=("inference",),
 )

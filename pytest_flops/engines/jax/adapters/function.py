@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from pytest_flops.core.errors import ArgumentError
-from pytest_flops.core.options import Options
+from pytest_flops.common.errors import ArgumentError
 from pytest_flops.engines.jax.adapters.instances import Family, Instances, better_guesses
 from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
 from pytest_flops.engines.jax.arguments import ARRAYS, arrays_in
+from pytest_flops.model.options import Options
 
 if TYPE_CHECKING:
     from pytest_flops.engines.jax.session import Session

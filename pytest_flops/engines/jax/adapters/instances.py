@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from pytest_flops.core import nest
-from pytest_flops.core.patching import own_methods
-from pytest_flops.core.tree import join_path, path_depth
+from pytest_flops.common import nest
 from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
 from pytest_flops.engines.jax.arguments import arrays_in, is_nnx
+from pytest_flops.engines.shared.patching import own_methods
+from pytest_flops.model.tree import join_path, path_depth
 
 if TYPE_CHECKING:
     from pytest_flops.engines.jax.session import Session
@@ -99,7 +99,7 @@ class Instances:
                     continue
                 for weight in owned if with_weights else ():
                     sizes = (math.prod(array.shape) for array in arrays_in(weight))
-                    node.weights[id(weight)] = sum(sizes), True
+                    node.hold(id(weight), sum(sizes), 0)
 
         visit(module, path)
         tree.training = next(iter(self._modes)) if len(self._modes) == 1 else None

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from pytest_flops.core.tree import Tree, join_path
 from pytest_flops.engines.jax.arguments import arrays_in, is_inexact, is_nnx
+from pytest_flops.model.tree import Tree, join_path
 
 if TYPE_CHECKING:
     from pytest_flops.engines.jax.session import Session
@@ -79,4 +79,4 @@ def record_sizes(tree: Tree, sizes: Sequence[tuple[Sequence[str], Hashable, int]
         for key in keys:
             path = join_path(path, key)
             owner = path if path in tree.nodes else owner
-        tree.nodes[owner].weights[identity] = size, True
+        tree.nodes[owner].hold(identity, size, 0)

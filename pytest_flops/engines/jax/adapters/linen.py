@@ -12,10 +12,10 @@ import jax
 from flax import errors
 from flax.core import DenyList
 
-from pytest_flops.core.options import bound_method, setup_result
-from pytest_flops.engines.jax import private
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments
 from pytest_flops.engines.jax.arguments import Packed, arrays_in, specs_as_zeros
+from pytest_flops.model.options import bound_method, setup_result
 
 if TYPE_CHECKING:
     from pytest_flops.engines.jax.session import Session
@@ -41,7 +41,7 @@ class _Follower:
         patches.enter_context(nn.override_named_call(False))
         patches.wrap(nn.Module, "apply", self._on_apply)
         patches.wrap(nn.Module, "init_with_output", self._on_apply)
-        private.tell_jitted_siblings_apart(patches)
+        compat.tell_jitted_siblings_apart(patches)
 
     def _on_apply(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -94,7 +94,7 @@ class LinenAdapter(Adapter):
             if variables is not None:
                 return variables
         variables = self._initialised(session, arguments)
-        private.skip_parameter_checks(session.patches)  # these shapes came from the initialisers
+        compat.skip_parameter_checks(session.patches)  # these shapes came from the initialisers
         return variables
 
     def _initialised(self, session: Session, arguments: Arguments) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
+from pytest_flops.costs import formulas
 from pytest_flops.engines.jax.arguments import is_inexact
 from pytest_flops.engines.jax.rules.registry import operand, result, rule, size
+from pytest_flops.model.operation import Work
 
 
 def arithmetic_on(array: Any, each: int = 1) -> Work:

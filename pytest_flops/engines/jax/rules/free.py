@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_flops.core.formulas import FREE, Work
 from pytest_flops.engines.jax.rules.registry import rule
+from pytest_flops.model.operation import FREE, Work
 
 _COPIES_AND_CASTS = """
     copy convert_element_type bitcast_convert_type reduce_precision real imag complex conj

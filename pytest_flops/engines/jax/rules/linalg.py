@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
+from pytest_flops.costs import formulas
 from pytest_flops.engines.jax.rules.elementwise import arithmetic_on
 from pytest_flops.engines.jax.rules.registry import is_complex, operand, result, rule, size
+from pytest_flops.model.operation import Work
 
 
 @rule("fft")

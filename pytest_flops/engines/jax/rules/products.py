@@ -13,12 +13,12 @@ from typing import Any
 
 from jax import lax
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
-from pytest_flops.core.patching import Patches
+from pytest_flops.costs import formulas
 from pytest_flops.engines.jax.marks import label_of, labelled
 from pytest_flops.engines.jax.rules.elementwise import arithmetic_on
 from pytest_flops.engines.jax.rules.registry import is_complex, operand, result, rule, size
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.model.operation import Work
 
 
 def label_at_binding(patches: Patches) -> None:

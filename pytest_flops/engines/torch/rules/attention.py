@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import FUSED, Work
+from pytest_flops.costs import formulas
+from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch import active, live_pairs
 from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
+from pytest_flops.model.operation import Work
 
 
 def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) -> Fused:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
-from pytest_flops.engines.torch import private
+from pytest_flops.costs import formulas
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
+from pytest_flops.model.operation import Work
 
 
 def _taps(source: Any, result: Any, weight: Any, transposed: bool) -> Work:
@@ -65,7 +65,7 @@ def of_complex_numbers(op: Any, call: Call) -> Fused | None:
     """PyTorch would spell it as three real convolutions, which is its kernel's trick."""
     if not call[1].is_complex():
         return None
-    with private.modes_paused(), torch.no_grad():
+    with compat.modes_paused(), torch.no_grad():
         twins = [torch.empty(operand.shape, device="meta") for operand in call.args[:2]]
         result = op(*twins, None, *call.args[3:], **call.kwargs)
     taps = _taps(call[0], result, call[1], "transpose" in str(op))

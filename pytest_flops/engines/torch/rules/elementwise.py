@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import FREE, Work
-from pytest_flops.engines.torch import private
+from pytest_flops.costs import formulas
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.rules.registry import Call, is_inexact, is_sparse, rule
+from pytest_flops.model.operation import FREE, Work
 
 
 def arithmetic_on(tensor: Any, each: int = 1) -> Work:
     """Integer and boolean work is free."""
     if not is_inexact(tensor):
         return FREE
-    elements = private.stored_values(tensor) if is_sparse(tensor) else tensor.numel()
+    elements = compat.stored_values(tensor) if is_sparse(tensor) else tensor.numel()
     return formulas.elementwise(elements, each)
 
 

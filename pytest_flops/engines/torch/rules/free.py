@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pytest_flops.core.formulas import FREE, Work
 from pytest_flops.engines.torch.rules.registry import Call, rule
+from pytest_flops.model.operation import FREE, Work
 
 _COPIES_AND_CASTS = """
     clone copy _to_copy _copy_from _copy_from_and_resize _lazy_clone _reshape_copy _unsafe_view

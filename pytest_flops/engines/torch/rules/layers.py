@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import FUSED, Work
+from pytest_flops.costs import formulas
+from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, is_inexact, rule
+from pytest_flops.model.operation import Work
 
 # For each constant: its forward operators, then its backward operators.
 _PER_ELEMENT = {

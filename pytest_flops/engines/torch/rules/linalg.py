@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
+from pytest_flops.costs import formulas
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
+from pytest_flops.model.operation import Work
 
 
 def _fft(signal: Any, dims: list[int]) -> Work:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import Work
-from pytest_flops.engines.torch import private
+from pytest_flops.costs import formulas
+from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, is_sparse, rule
+from pytest_flops.model.operation import Work
 
 
 def _product(left: Any, right: Any) -> Work:
@@ -20,12 +20,12 @@ def _product(left: Any, right: Any) -> Work:
     columns = right.shape[-1] if right.ndim > 1 else 1
     is_complex = left.is_complex()
     if is_sparse(left) and is_sparse(right):  # each stored value meets an average row
-        met = private.stored_values(left) * private.stored_values(right) // max(left.shape[-1], 1)
+        met = compat.stored_values(left) * compat.stored_values(right) // max(left.shape[-1], 1)
         return formulas.product(met, 1, is_complex)
     if is_sparse(left):
-        return formulas.product(private.stored_values(left), columns, is_complex)
+        return formulas.product(compat.stored_values(left), columns, is_complex)
     if is_sparse(right):
-        return formulas.product(private.stored_values(right), rows, is_complex)
+        return formulas.product(compat.stored_values(right), rows, is_complex)
     return formulas.product(math.prod(left.shape[:-1]) * columns, left.shape[-1], is_complex)
 
 
@@ -51,7 +51,7 @@ rule("addmm baddbmm addbmm addmv _addmm_activation _sparse_addmm sspaddmm")(
 
 @rule("sparse_sampled_addmm")
 def _sampled(call: Call) -> Fused:
-    work = formulas.product(private.stored_values(call[0]), call[1].shape[-1])
+    work = formulas.product(compat.stored_values(call[0]), call[1].shape[-1])
     return each_operand(work, call[1], call[2])
 
 

@@ -6,10 +6,11 @@ import functools
 import math
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import FREE, FUSED, Work
+from pytest_flops.costs import formulas
+from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
+from pytest_flops.model.operation import FREE, Work
 
 _GATES = {"lstm_cell": 4, "gru_cell": 3, "rnn_cell": 1}
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pytest_flops.core.formulas import Work
-from pytest_flops.core.registry import registrar
+from pytest_flops.engines.shared.rule_table import registrar
+from pytest_flops.model.operation import Work
 
 
 @dataclass(frozen=True)

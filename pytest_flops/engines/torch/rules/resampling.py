@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_flops.core import formulas
-from pytest_flops.core.formulas import FREE, Work
+from pytest_flops.costs import formulas
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, is_inexact, rule
+from pytest_flops.model.operation import FREE, Work
 
 
 def _pooled(rank: int, call: Call, result: Any) -> Work:

@@ -1,0 +1,1 @@
+"""What users call: `count`, its report, and formulas over named dims."""

@@ -1,0 +1,300 @@
+"""What a count returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pytest_flops.api.scaling import Scaling
+from pytest_flops.common.errors import FlopsError, UnknownModuleError, did_you_mean, reject_unknown
+from pytest_flops.common.text import rounded
+from pytest_flops.costs.cost import Cost
+from pytest_flops.model.peak import Peak
+from pytest_flops.model.quantities import (
+    FLOP_FIGURES,
+    QUANTITIES,
+    Combination,
+    flops_name,
+    quantity_of,
+)
+from pytest_flops.model.spec import Spec
+from pytest_flops.model.tree import Node, Tree, Uncounted, join_path, module_label, path_depth
+from pytest_flops.render.document import costly_modules, document
+
+if TYPE_CHECKING:
+    import sympy
+
+_SCREEN_ROWS = 50
+_SCALABLE = [name for name in QUANTITIES if "." not in name and not name.startswith("matmul_")]
+
+
+class Flops:
+    """The FLOPs of one module in each pass, as exact ints."""
+
+    def __init__(
+        self,
+        report: Report,
+        node: Node,
+        own: bool = False,
+        matmul: bool = False,
+        per_device: bool = False,
+    ) -> None:
+        self._report, self._node = report, node
+        self._own, self._matmul, self._per_device = own, matmul, per_device
+
+    def _name(self, which: str) -> str:
+        return flops_name(which, self._matmul, self._per_device) if which in FLOP_FIGURES else which
+
+    def _figure(self, which: str) -> int | None:
+        return self._report._tree.figure(self._node, self._name(which), self._own)
+
+    @property
+    def forward(self) -> int:
+        return self._figure("forward") or 0
+
+    @property
+    def backward(self) -> int | None:
+        """None when the backward pass was not counted."""
+        return self._figure("backward")
+
+    @property
+    def total(self) -> int:
+        return self._figure("total") or 0
+
+    @property
+    def recompute(self) -> int:
+        """The part of `backward` that redoes checkpointed forward work."""
+        return self._figure("recompute") or 0
+
+    @property
+    def matmul(self) -> Flops:
+        """The same figures for matrix products, convolutions and attention alone."""
+        return Flops(self._report, self._node, self._own, True, self._per_device)
+
+    def formula(self, which: str = "forward") -> sympy.Expr:
+        """A figure, such as `total` or `activation_bytes`, as a polynomial in the named dims."""
+        return self._report._scaling.formula(self._node.path, self._known(which), self._own)
+
+    def order(self, dim: str, which: str = "forward") -> int | float:
+        """The power at which a figure grows in a named dim."""
+        return self._report._scaling.order(self._node.path, dim, self._known(which), self._own)
+
+    def _known(self, which: str) -> str:
+        is_narrowed = self._matmul or self._per_device
+        reject_unknown([which], FLOP_FIGURES if is_narrowed else _SCALABLE, "a figure")
+        tree, name = self._report._tree, self._name(which)
+        if self._figure("backward" if which == "recompute" else which) is not None:
+            return name
+        if quantity_of(name).combination is Combination.PEAK:
+            raise FlopsError(f"Only the whole model has {which}. Ask the report itself.")
+        raise FlopsError(
+            tree.unknown.get(which)
+            or f"There is no formula for {which}, since the backward pass was not counted. "
+            "Count outside no_grad, and without backward=False."
+        )
+
+    def __repr__(self) -> str:
+        return f"<forward {rounded(self.forward)}, backward {rounded(self.backward)}>"
+
+
+class Figures(Flops):
+    """Every quantity of one module. One that cannot be known is None. Bytes are one device's."""
+
+    @property
+    def params(self) -> int:
+        return self._figure("params") or 0
+
+    @property
+    def trainable_params(self) -> int:
+        return self._figure("trainable_params") or 0
+
+    @property
+    def weight_bytes(self) -> int | None:
+        """Parameters and buffers as they are stored."""
+        return self._figure("weight_bytes")
+
+    @property
+    def activation_bytes(self) -> int | None:
+        """What is held for the backward pass when the forward pass ends."""
+        return self._figure("activation_bytes")
+
+    @property
+    def moved_bytes(self) -> int | None:
+        """The operands that each operation reads, plus the results that it writes."""
+        return self._figure("moved_bytes")
+
+    @property
+    def host_syncs(self) -> int | None:
+        """How often the host waits for a computed value."""
+        return self._figure("host_syncs")
+
+    @property
+    def matmul_by_dtype(self) -> dict[str, int] | None:
+        """The `matmul` FLOPs of both passes, by the dtype of the widest factor."""
+        return self._report._tree.parts(self._node, "matmul_by_dtype", self._own)
+
+    @property
+    def collective_bytes(self) -> int | None:
+        """What is exchanged with other devices."""
+        return self._figure("collective_bytes")
+
+    @property
+    def collectives(self) -> dict[str, int] | None:
+        """The calls of collectives, by kind."""
+        return self._report._tree.parts(self._node, "collectives", self._own)
+
+    @property
+    def per_device(self) -> Flops | None:
+        """One device's FLOPs."""
+        if not self._report._tree.is_known(flops_name("forward", per_device=True)):
+            return None
+        return Flops(self._report, self._node, self._own, per_device=True)
+
+
+class ModuleReport(Figures):
+    """One module's figures, with its children and all of its calls."""
+
+    @property
+    def path(self) -> str:
+        return self._node.path
+
+    @property
+    def own(self) -> Figures:
+        """The figures without the children."""
+        return Figures(self._report, self._node, own=True)
+
+    @property
+    def ops(self) -> dict[str, int]:
+        """Own FLOPs of both passes by operation, largest first."""
+        return self._node.ops()
+
+    @property
+    def calls(self) -> int:
+        return self._node.calls
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        """The arrays among the first call's arguments."""
+        return self._node.inputs
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """The arrays in the first call's result."""
+        return self._node.outputs
+
+    def __getitem__(self, path: str) -> ModuleReport:
+        modules = self._report.modules
+        whole_path = self.path if path == "" else join_path(self.path, path)
+        if whole_path not in modules:
+            raise UnknownModuleError(
+                f"The model has no module {whole_path!r}.{did_you_mean(whole_path, modules)} "
+                "report.modules has every path."
+            )
+        return modules[whole_path]
+
+    def __contains__(self, path: str) -> bool:
+        return path == "" or join_path(self.path, path) in self._report.modules
+
+    def __iter__(self) -> Iterator[str]:
+        """The paths below this module, relative to it."""
+        return (node.path[len(self.path) :].removeprefix(".") for node in self._node.walk())
+
+    def __repr__(self) -> str:
+        return f"<{module_label(self.path)}: {super().__repr__()[1:]}"
+
+
+class _Modules(dict[str, ModuleReport]):
+    """Modules by path. A path with the segments that wrappers add finds its module too."""
+
+    def __init__(self, modules: Mapping[str, ModuleReport], aliases: Mapping[str, str]) -> None:
+        super().__init__(modules)
+        self._aliases = aliases
+
+    def __missing__(self, path: str) -> ModuleReport:
+        return self[self._aliases[path]]
+
+    def __contains__(self, path: object) -> bool:
+        return super().__contains__(path) or path in self._aliases
+
+    def get(self, path: str, default: Any = None, /) -> Any:
+        return self[path] if path in self else default  # noqa: SIM401
+
+
+class Report(ModuleReport):
+    """The root of a counted model's tree of modules. `count` makes these."""
+
+    __module__ = "pytest_flops"
+
+    def __init__(self, tree: Tree, scaling: Scaling) -> None:
+        super().__init__(self, tree.root)
+        self._tree = tree
+        self._scaling = scaling
+
+    @cached_property
+    def modules(self) -> dict[str, ModuleReport]:
+        """Every module by its dotted path, parents first. The root is `""`."""
+        modules = {
+            path: ModuleReport(self, node) if path else self
+            for path, node in self._tree.nodes.items()
+        }
+        return _Modules(modules, self._tree.aliases)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most memory that is alive at one time."""
+        return self._figure("peak_bytes")
+
+    @property
+    def peak(self) -> Peak | None:
+        """The module and the pass in which `peak_bytes` is reached, and what is alive then."""
+        return None if self.peak_bytes is None else self._tree.peak
+
+    @property
+    def uncounted(self) -> list[Uncounted]:
+        """Operations whose cost is unknown. Empty means that the count is complete."""
+        return list(self._tree.uncounted)
+
+    @property
+    def executed(self) -> bool:
+        """Whether the model's arithmetic ran."""
+        return self._tree.executed
+
+    @property
+    def notes(self) -> list[str]:
+        """What may make the figures mislead, such as a change to an argument that was undone."""
+        return list(self._tree.notes)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the count assumed, and why a quantity is unknown. These never fail a test."""
+        return [*self._tree.remarks, *dict.fromkeys(self._tree.unknown.values())]
+
+    @property
+    def cost(self) -> Cost:
+        """These figures and outputs as a Cost, for a rule that counts its children."""
+        products = self.matmul
+        backward = None
+        if self.backward is not None and products.backward is not None:
+            backward = Cost(products.backward, self.backward - products.backward)
+        outputs = self._tree.result if self.outputs else None
+        other = self.forward - products.forward
+        return Cost(products.forward, other, backward, outputs, self.activation_bytes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dumps`."""
+        return document(self._tree)
+
+    def table(self, depth: int | None = None, width: int = 100) -> str:
+        """A row for each module that costs anything, down to `depth` if that is given."""
+        from pytest_flops.render.table import table  # imports Rich
+
+        return table(self.to_dict(), depth, width)
+
+    def __str__(self) -> str:
+        """The table, as deep as fits a screen."""
+        rows = [path_depth(path) for path, _ in costly_modules(self.to_dict(), None)]
+        depth = 1
+        while depth < max(rows) and sum(row <= depth + 1 for row in rows) <= _SCREEN_ROWS:
+            depth += 1
+        return self.table(depth)

@@ -1,0 +1,1 @@
+"""Baseline files: their entries, formats, storage, merge conflicts and pruning."""

@@ -1,0 +1,44 @@
+"""Recording and pruning the entries of one baseline file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_flops.baseline import store
+from pytest_flops.baseline.entry import Entries, Key
+
+
+@dataclass
+class Update:
+    added: int = 0
+    changed: int = 0
+    pruned: set[Key] = field(default_factory=set)
+    repaired: bool = False
+    unsettled: set[Key] = field(default_factory=set)  # disputed, so the file was left alone
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.added or self.changed or self.pruned or self.repaired)
+
+
+def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
+    """Merge into the file as it is now, since another process may have changed it."""
+    with store.locked(path):
+        baseline = store.read(path)
+        if unsettled := baseline.disputed - recorded.keys() - set(dead):
+            return Update(unsettled=set(unsettled))
+        known = baseline.keys()
+        update = Update(
+            added=len(recorded.keys() - known),
+            changed=sum(
+                baseline.entries.get(key) != recorded[key] for key in known & recorded.keys()
+            ),
+            pruned=known.intersection(dead),
+            repaired=baseline.has_markers,
+        )
+        if update.is_written:
+            kept = {key: entry for key, entry in baseline.entries.items() if key not in dead}
+            store.replace(path, kept | recorded)
+        return update

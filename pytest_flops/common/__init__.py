@@ -1,0 +1,1 @@
+"""Errors, number formats and nested values, which every layer uses."""

@@ -1,1 +1,0 @@
-"""Shapes, costs and the module tree. Nothing here knows a framework or pytest."""

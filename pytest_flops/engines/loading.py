@@ -1,0 +1,82 @@
+"""Choosing the engine for a model, and importing it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+from packaging.version import Version
+
+from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.engines.protocol import Engine, WatchingEngine
+from pytest_flops.engines.recognition import FRAMEWORK_OF_PACKAGE, framework_of, infer
+from pytest_flops.model.options import Options
+
+_EXTRAS = {"torch": "torch", "jax": "flax"}
+# The lower bounds of pyproject.toml's extras, which a user's own install may not meet.
+OLDEST = {"torch": "2.7", "jax": "0.7.2", "flax": "0.11.2"}
+_JAX_OPTIONS = ("mutable", "step", "trainable", "axes", "partition")
+
+
+def choose(model: object, arguments: object, options: Options) -> Engine:
+    if isinstance(model, type):
+        raise ArgumentError(
+            f"{model.__name__} is a class. Count an instance of it: {model.__name__}(...)."
+        )
+    if not callable(model) and framework_of(model) is None:
+        raise ArgumentError(
+            f"An object of type {type(model).__name__} is no model. The first argument is a "
+            "PyTorch, Flax, Equinox, Haiku or Keras model, a method of one, or a function; its "
+            "inputs follow."
+        )
+    if (options.framework or infer(model, arguments)) == "torch":
+        return _torch(options)
+    _require("jax")
+    from pytest_flops.engines import jax
+
+    return jax
+
+
+def choose_for_watch(model: object, options: Options) -> WatchingEngine:
+    if framework_of(model) == "jax":
+        raise ArgumentError(
+            "watch is for PyTorch. In JAX, count the step itself: "
+            "count.using(step=True)(step, state, batch)."
+        )
+    if model is not None and not callable(model) and not hasattr(model, "__dict__"):
+        raise ArgumentError(
+            f"An object of type {type(model).__name__} is no model. Give watch the "
+            "torch.nn.Module whose modules the report should list, or an object that holds it."
+        )
+    return _torch(options)
+
+
+def _torch(options: Options) -> WatchingEngine:
+    for option in options.given(_JAX_OPTIONS):
+        raise ArgumentError(
+            f"{option}= is for JAX, and this is a PyTorch model. Leave it out. In PyTorch, "
+            "requires_grad_(False) freezes weights, and watch counts a whole training step."
+        )
+    _require("torch")
+    from pytest_flops.engines import torch
+
+    return torch
+
+
+def _require(framework: str) -> None:
+    try:
+        importlib.import_module(framework)
+    except ImportError as error:
+        raise FlopsError(
+            f"This count needs {framework}, which cannot be imported ({error}). Install "
+            f"pytest-flops with its `{_EXTRAS[framework]}` extra, or run: pip install {framework}"
+        ) from error
+    for package, oldest in OLDEST.items():
+        version = getattr(sys.modules.get(package), "__version__", None)
+        if FRAMEWORK_OF_PACKAGE[package] != framework or not version:
+            continue
+        if Version(str(version)).release < Version(oldest).release:
+            raise FlopsError(
+                f"pytest-flops needs {package}>={oldest}, and {version} is installed. "
+                f"Run: pip install --upgrade '{package}>={oldest}'"
+            )

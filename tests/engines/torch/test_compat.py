@@ -1,0 +1,126 @@
+"""What the engine relies on in PyTorch's private API, so that a change there fails here first."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.weightless import Form
+
+aten = torch.ops.aten
+
+
+def test_wrapper_tensors():
+    tensor = Form.dense((2, 3), torch.float16, torch.device("cpu")).tensor()
+    compat.mark_as_parameter(tensor)
+    tensor.become(Form.dense((4,), torch.float16, tensor.device))
+    assert (tensor.shape, tensor.device.type, isinstance(tensor, nn.Parameter)) == (
+        (4,),
+        "cpu",
+        True,
+    )
+    assert not torch.overrides.has_torch_function_unary(tensor)
+
+
+def test_storages_and_versions():
+    tensor, sparse = torch.ones(4), torch.eye(3).to_sparse()
+    assert (
+        compat.storage_id(tensor[1:]) == compat.storage_id(tensor) != compat.storage_id(tensor + 1)
+    )
+    assert (compat.storage_id(sparse), compat.stored_values(sparse)) == (None, 3)
+    assert compat.write_count(tensor.add_(1)) == 1
+    reserved, number = compat.reserve_storage_id(tensor), compat.storage_id(tensor)
+    del tensor
+    assert reserved.expired()
+    assert number not in [compat.storage_id(torch.ones(4)) for _ in range(50)]
+
+
+def test_modes_see_operators_unless_paused():
+    seen = []
+
+    class Mode(compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2)
+    with Mode():
+        compat.decompose(aten.matmul.default, x, x)
+        with compat.modes_paused():
+            x.sin()
+    assert seen == [aten.mm.default]
+
+
+def test_schemas_and_kernels():
+    assert compat.schema_of(aten.mm.default).name == "aten::mm"
+    assert compat.has_kernel(aten.matmul.default, "CompositeImplicitAutograd")
+    assert not compat.is_dispatched(aten.add.int)
+    assert [op.namespace for op in compat.linear_cross_entropy_operators()] == ["torch_nn"] * 2
+
+
+def test_a_kernel_is_wrapped_above_autograd_and_restored():
+    x = torch.ones(2, requires_grad=True)
+    with compat.kernel_wrapped(
+        aten.linalg_vecdot.default, lambda run, *args, **kwargs: 3 * run(*args, **kwargs)
+    ):
+        torch.linalg.vecdot(x, x).backward()
+    assert (x.grad.tolist(), torch.linalg.vecdot(x, x).item()) == ([6, 6], 2)
+
+
+def test_the_running_backward_node():
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x + y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            node = compat.running_node()
+            seen.update(number=compat.sequence_number(node), cls=compat.running_function())
+            seen.update(wanted=list(map(compat.is_wanted, edges)), in_task=compat.graph_task() >= 0)
+            return gradient, gradient
+
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    edges = [compat.gradient_node(x), compat.gradient_node(y)]
+    number, output = compat.next_sequence_number(), Probe.apply(x, y)
+    torch.autograd.grad(output, x)
+    assert seen == {"number": number, "cls": Probe, "wanted": [True, False], "in_task": True}
+    assert (type(edges[0]), compat.graph_task()) == (compat.ACCUMULATE_GRAD, -1)
+    assert isinstance(output.grad_fn, compat.PYTHON_NODE)
+
+
+def test_recomputation_can_be_wrapped():
+    redone = []
+    with Patches() as patches:
+        compat.wrap_recomputation(patches, lambda run: lambda *args: redone.append(1) or run(*args))
+        output = checkpoint(torch.sin, torch.ones((), requires_grad=True), use_reentrant=False)
+    assert redone == []
+    output.backward()
+    assert redone == [1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_module_tables():
+    layer = nn.Linear(1, 1, bias=False)
+    assert compat.children_of(nn.Sequential(layer, layer)) == [("0", layer), ("1", layer)]
+    assert compat.children_of(torch.compile(layer)) == [("", layer)]
+    assert compat.own_parameters(layer) == [layer.weight]
+    assert [name for _, name, _ in compat.scripted_state(torch.jit.script(layer))] == ["weight"]
+
+
+def test_flex_attention_can_be_allowed_a_gradient_on_the_cpu():
+    from torch.nn.attention import flex_attention
+
+    q = torch.ones(1, 1, 4, 16, requires_grad=True)
+    with contextlib.ExitStack() as stack:
+        compat.allow_flex_attention_anywhere(stack.enter_context(Patches()))
+        assert flex_attention._validate_device(q, q, q) is None
+    with pytest.raises(NotImplementedError):
+        flex_attention._validate_device(q, q, q)
+    assert callable(compat.higher_order("flex_attention").math_attention)
