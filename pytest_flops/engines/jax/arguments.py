@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,34 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pytest_flops.common import nest
-from pytest_flops.common.errors import ArgumentError
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.arrays import ARRAYS, dtype_of, is_inexact, is_key  # noqa: F401
 from pytest_flops.model.spec import Spec, describe
-
-ARRAYS = (jax.Array, compat.Tracer, np.ndarray, jax.ShapeDtypeStruct, Spec)
-
-
-def dtype_of(spec: Spec) -> Any:
-    if spec.dtype.startswith("key"):
-        return jax.eval_shape(jax.random.key, 0).dtype
-    try:
-        return jax.dtypes.canonicalize_dtype(jnp.dtype(spec.dtype))
-    except TypeError:
-        raise ArgumentError(
-            f"JAX has no dtype {spec.dtype!r}. Use a name such as 'float32', 'bfloat16', 'int32', "
-            "'bool' or 'key'."
-        ) from None
-
-
-def is_inexact(array: Any) -> bool:
-    dtype = dtype_of(array) if isinstance(array, Spec) else getattr(array, "dtype", None)
-    return dtype is not None and _has_fraction(dtype)
-
-
-@functools.cache
-def _has_fraction(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
-
 
 def is_nnx(item: Any, *names: str) -> bool:
     """Whether this is an instance of one of these classes of NNX, which may not be imported."""
@@ -106,10 +80,6 @@ def _with_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def specs_in(value: Any) -> tuple[Spec, ...]:
     return tuple(map(describe, arrays_in(value)))
-
-
-def is_key(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def holds_data(value: Any) -> bool:

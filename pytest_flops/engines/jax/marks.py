@@ -12,6 +12,7 @@ import jax
 from pytest_flops.costs.cost import Cost
 from pytest_flops.costs.registry import Rule
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.labels import label_of, labelled  # noqa: F401
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import join_path
@@ -113,15 +114,3 @@ class Marks:
                 here = here._replace(paths=(path,), scopes=path, entered=(*here.entered, id(entry)))
                 openings.append(Opening(id(entry), here.paths, None))
         return here, tuple(openings)
-
-
-def labelled(key: str, value: int) -> contextlib.AbstractContextManager[Any]:
-    """A fact about one equation, which those that its gradient makes inherit."""
-    return jax.named_scope(f"{_PREFIX}{key}={value}")
-
-
-def label_of(eqn: Any, key: str) -> int | None:
-    """The first label is the original equation's."""
-    start = f"{_PREFIX}{key}="
-    names = (entry.name for entry in compat.stack_of(eqn))
-    return next((int(name[len(start) :]) for name in names if name.startswith(start)), None)
