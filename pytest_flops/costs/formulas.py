@@ -9,10 +9,12 @@ from typing import NamedTuple
 from pytest_flops.model.operation import FREE, Work
 
 # Increase this when a change to any rule moves a count: baselines record it.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 
 class PerElement(NamedTuple):
+    """The FLOPs of a fused operation for each element, in each pass."""
+
     forward: int
     backward: int
 
@@ -85,10 +87,32 @@ def attention_backward(
     return work.plus(elementwise(pairs * scores, 1 + FUSED["softmax"].backward))
 
 
-def causal_pairs(queries: int, keys: int) -> int:
-    """Pairs left when query i sees keys 0 to i."""
-    triangle = min(queries, keys)
-    return triangle * (triangle + 1) // 2 + (queries - triangle) * keys
+class Window(NamedTuple):
+    """The keys that each query sees: `left` before its own position, and `right` after it.
+
+    None is no limit. Query i has the position of key i, unless `ends_align`: then the last query
+    has that of the last key.
+    """
+
+    left: int | None = None
+    right: int | None = None
+    ends_align: bool = False
+
+    def pairs(self, queries: int, keys: int) -> int:
+        shift = keys - queries if self.ends_align else 0
+        last = keys if self.right is None else shift + self.right
+        first = -queries if self.left is None else shift - self.left
+        return max(causal_pairs(queries, keys, last) - causal_pairs(queries, keys, first - 1), 0)
+
+
+def causal_pairs(queries: int, keys: int, diagonal: int = 0) -> int:
+    """Pairs left when query i sees keys 0 to i + `diagonal`."""
+
+    def in_first(rows: int) -> int:
+        triangle = min(rows, keys)
+        return triangle * (triangle + 1) // 2 + (rows - triangle) * keys
+
+    return in_first(max(queries + diagonal, 0)) - in_first(max(diagonal, 0))
 
 
 def fft(transforms: int, length: int, real: bool) -> Work:
@@ -125,7 +149,8 @@ def matrix_function(name: str, shape: Sequence[int], is_complex: bool = False) -
         "hessenberg": 10 * n**3,
         "exponential": 36 * n**3,
     }[name]
-    return Work(other=math.prod(batch) * (thirds // 3) * (4 if is_complex else 1))
+    each = thirds // 3 or n  # the leading term of a 1 x 1 matrix is less than one FLOP
+    return Work(other=math.prod(batch) * each * (4 if is_complex else 1))
 
 
 def triangular_solve(order: int, solution_elements: int, is_complex: bool = False) -> Work:
