@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import copy
 import dataclasses
 import enum
+import functools
+import io
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, overload
+
+from pytest_flops.common.loaded import loaded_types
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_COLLECTIONS = (abc.Mapping, abc.Sequence, abc.Set, abc.MappingView)
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString)
 _OPAQUE_TYPES = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 _OPAQUE_PACKAGES = (sys.stdlib_module_names | {"_pytest", "pytest", "pluggy", "pytest_flops"}) - {
     "argparse",
@@ -19,88 +28,191 @@ _OPAQUE_PACKAGES = (sys.stdlib_module_names | {"_pytest", "pytest", "pluggy", "p
     "functools",
     "types",
 }
+_CACHES = (
+    "flax.nnx:Cache",
+    "transformers.cache_utils:Cache",
+    "transformers.cache_utils:CacheLayerMixin",
+    "transformers.cache_utils:LinearAttentionCacheLayerMixin",
+    "transformers.generation.continuous_batching.cache:PagedAttentionCache",
+    # These share no base class with the others.
+    "transformers.models.falcon_mamba.modeling_falcon_mamba:FalconMambaCache",
+    "transformers.models.jamba.modeling_jamba:HybridMambaAttentionDynamicCache",
+    "transformers.models.mamba.modeling_mamba:MambaCache",
+    "transformers.models.mamba2.modeling_mamba2:Mamba2Cache",
+    "transformers.models.mimi.modeling_mimi:MimiConv1dPaddingCache",
+    "transformers.models.reformer.modeling_reformer:ReformerDynamicCache",
+    "transformers.models.xlstm.modeling_xlstm:xLSTMCache",
+    "diffusers.models.transformers.transformer_flux2:Flux2KVCache",
+    "diffusers.models.transformers.transformer_glm_image:GlmImageKVCache",
+)
+_UNPRODUCED: dict[type, str] = {
+    abc.Generator: "a generator",
+    abc.AsyncGenerator: "an async generator",
+    abc.Coroutine: "a coroutine",
+    abc.Awaitable: "an awaitable",
+    abc.AsyncIterator: "an async iterator",
+    abc.Iterator: "a lazy iterator",
+}
+
+_Leaf = TypeVar("_Leaf")
+Kind = type | tuple[type, ...]
+Enter = Callable[[object], bool]
 
 
-def leaves(
-    value: Any, kind: Any, enter: Callable[[Any], bool] = dataclasses.is_dataclass
-) -> Iterator[Any]:
-    """Instances of `kind` in sequences, mappings and the objects that `enter` accepts."""
-    pending, seen = [value], set()
+@overload
+def leaves(value: object, kind: type[_Leaf], enter: Enter = ...) -> Iterator[_Leaf]: ...
+@overload
+def leaves(value: object, kind: tuple[type, ...], enter: Enter = ...) -> Iterator[Any]: ...
+def leaves(value: object, kind: Kind, enter: Enter = dataclasses.is_dataclass) -> Iterator[object]:
+    """Instances of `kind` in any mapping, sequence, set or view, and in what `enter` accepts."""
+    pending = [value]
+    seen: dict[int, object] = {}  # holds the items, so that their ids are not used again
     while pending:
         item = pending.pop()
         if type(item) in ATOMS:
             continue
-        if isinstance(item, kind):
+        if type(item) is tuple:
+            pending += item[::-1]
+        elif isinstance(item, kind):
             yield item
         elif isinstance(item, tuple):
             pending.extend(reversed(item))
         elif id(item) not in seen:
-            seen.add(id(item))
-            if isinstance(item, list):
-                pending.extend(reversed(item))
-            elif isinstance(item, Mapping):
-                pending.extend(reversed(list(item.values())))
-            elif not isinstance(item, type) and enter(item):
-                pending.extend(reversed(attributes(item).values()))
+            seen[id(item)] = item
+            if type(item) is list:
+                pending += item[::-1]
+            elif type(item) is dict:
+                pending.extend(reversed(item.values()))
+            else:
+                pending += _parts(item, enter)[::-1]
+
+
+def _parts(item: object, enter: Enter) -> list[object]:
+    if _is_collection(type(item)) and isinstance(item, Iterable):
+        return list(item.values() if isinstance(item, abc.Mapping) else item)
+    return list(attributes(item).values()) if not isinstance(item, type) and enter(item) else []
+
+
+@functools.lru_cache(maxsize=256)
+def _is_collection(cls: type) -> bool:
+    return issubclass(cls, _COLLECTIONS) and not issubclass(cls, _FLAT_SEQUENCES)
+
+
+def unproduced(output: object) -> str | None:
+    """Words such as "a generator", if part of an output is computed only once it is asked for."""
+    for item in leaves(output, tuple(_UNPRODUCED), dataclasses.is_dataclass):
+        if not isinstance(item, io.IOBase):
+            return next(words for cls, words in _UNPRODUCED.items() if isinstance(item, cls))
+    return None
 
 
 def is_opaque(cls: type) -> bool:
     """Whether instances are code, or belong to the process rather than to a model."""
-    return issubclass(cls, _OPAQUE_TYPES) or cls.__module__.partition(".")[0] in _OPAQUE_PACKAGES
+    package = str(cls.__module__).partition(".")[0]
+    return issubclass(cls, _OPAQUE_TYPES) or package in _OPAQUE_PACKAGES
 
 
-def is_data(item: Any) -> bool:
+def is_data(item: object) -> bool:
     """Whether this is an object that may hold a call's arrays, and is no model or function."""
     return not (callable(item) or is_opaque(type(item)))
 
 
-def is_cache(item: Any) -> bool:
-    """Whether this is a key-value cache, which is state rather than an output."""
-    return any("Cache" in cls.__name__ for cls in type(item).__mro__)
+def is_cache(item: object) -> bool:
+    """Whether this is a library's key-value cache, which is state rather than an output."""
+    return isinstance(item, loaded_types(*_CACHES))
 
 
-def attributes(item: Any) -> dict[str, Any]:
+def attributes(item: object) -> dict[str, object]:
     return {**getattr(item, "__dict__", {}), **slot_values(item)}
 
 
-def slot_values(item: Any) -> dict[str, Any]:
+def slot_values(item: object) -> dict[str, object]:
     values = {}
     for cls in type(item).__mro__:
         if "__slots__" in vars(cls):
             for name, member in vars(cls).items():
-                if type(member).__name__ == "member_descriptor" and hasattr(item, name):
-                    values[name] = member.__get__(item)
+                if isinstance(member, types.MemberDescriptorType):
+                    try:
+                        values[name] = member.__get__(item)
+                    except AttributeError:  # the slot is empty
+                        continue
     return values
 
 
-def rebuild_tuple(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+def rebuild_tuple(like: tuple[object, ...], items: list[object]) -> tuple[object, ...]:
     # A named tuple's own constructor may check its items, as a PackedSequence's does.
     return tuple.__new__(type(like), items) if hasattr(like, "_fields") else type(like)(items)
 
 
 def mapped(
-    convert: Callable[[Any], Any],
-    value: Any,
-    kind: Any,
-    enter: Callable[[Any], bool] = dataclasses.is_dataclass,
+    convert: Callable[[Any], object],
+    value: object,
+    kind: Kind,
+    enter: Enter = dataclasses.is_dataclass,
 ) -> Any:
     """`value` with each instance of `kind` converted. Parts that hold none are not copied."""
-    if isinstance(value, kind):
-        return convert(value)
-    if next(leaves(value, kind, enter), None) is None:
-        return value
-    if isinstance(value, tuple | list):
-        items = [mapped(convert, item, kind, enter) for item in value]
-        return rebuild_tuple(value, items) if isinstance(value, tuple) else items
-    if isinstance(value, Mapping):
-        entries = {key: mapped(convert, item, kind, enter) for key, item in value.items()}
-        if not isinstance(value, MutableMapping):
-            return type(value)(entries)  # type: ignore[call-arg]
-        result = copy.copy(value)
-        for key, item in entries.items():
-            result[key] = item
+    return _Mapper(convert, kind, enter).copy_of(value)
+
+
+class _Mapper:
+    """Copies a nest with its leaves converted. What the nest shares, the copy shares too."""
+
+    def __init__(self, convert: Callable[[object], object], kind: Kind, enter: Enter) -> None:
+        self._convert = convert
+        self._kind = kind
+        self._enter = enter
+        self._copies: dict[int, tuple[object, object]] = {}
+
+    def copy_of(self, value: object) -> object:
+        if isinstance(value, self._kind):
+            return self._convert(value)
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        if type(value) in ATOMS or not self._holds_leaves(value):
+            return value
+        if isinstance(value, tuple):
+            return rebuild_tuple(value, list(map(self.copy_of, value)))
+        if isinstance(value, list | collections.deque):
+            items = [] if isinstance(value, list) else copy.copy(value)
+            items.clear()
+            self._start(value, items).extend(map(self.copy_of, value))
+            return items
+        if isinstance(value, dict):
+            entries = self._start(value, copy.copy(value))
+            for key, item in value.items():
+                entries[key] = self.copy_of(item)
+            return entries
+        # Collections written in Python, such as UserList, keep their items in attributes too.
+        if self._holds_leaves(held := attributes(value)):
+            result = self._start(value, copy.copy(value))
+            for name, item in held.items():
+                object.__setattr__(result, name, self.copy_of(item))
+            return result
+        self._start(value, value)
+        return self._start(value, _like(value, list(map(self.copy_of, _parts(value, self._enter)))))
+
+    def _holds_leaves(self, value: object) -> bool:
+        return next(leaves(value, self._kind, self._enter), None) is not None
+
+    def _start(self, original: object, result: _Leaf) -> _Leaf:
+        """A copy is known before it is filled, so that a cycle leads back to it."""
+        self._copies[id(original)] = original, result
         return result
-    result = copy.copy(value)
-    for name, item in attributes(value).items():
-        object.__setattr__(result, name, mapped(convert, item, kind, enter))
-    return result
+
+
+def _like(original: object, items: list[Any]) -> object:
+    """A built-in collection that behaves like `original`, with other items."""
+    match original:
+        case abc.Mapping():
+            return types.MappingProxyType(dict(zip(original, items, strict=True)))
+        case abc.ItemsView():
+            return dict(items).items()
+        case abc.KeysView():
+            return dict.fromkeys(items).keys()
+        case abc.ValuesView():
+            return dict(enumerate(items)).values()
+        case abc.MutableSet():
+            return set(items)
+        case abc.Set():
+            return frozenset(items)
+    return items

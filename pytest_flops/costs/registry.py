@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_flops.common import nest
 from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.costs import targets
 from pytest_flops.costs.cost import Cost, as_cost
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Tree, Uncounted
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
-    target: Any
-    function: Callable[..., Any]
+    """A user's function from a call's arguments to its Cost, with the target that it is for."""
+
+    target: Any  # a class, a name, or any other object as `targets.normalized` leaves it
+    function: Callable[..., object]
 
     @property
     def op(self) -> str:
         """The name that the declared FLOPs have in `ops`."""
-        return self.target.__name__ if isinstance(self.target, type) else str(self.target)
+        return targets.name_of(self.target)
 
     def __str__(self) -> str:
         code = getattr(self.function, "__code__", None)
@@ -34,7 +37,9 @@ class Rule:
         name = getattr(self.function, "__qualname__", repr(self.function))
         return f"The cost rule {name}{where} for {self.op}"
 
-    def cost(self, args: Any, kwargs: Mapping[str, Any], tree: Tree, module: str) -> Cost:
+    def cost(
+        self, args: Sequence[object], kwargs: Mapping[str, object], tree: Tree, module: str
+    ) -> Cost:
         """Ask the rule. It may count the target itself, which then does not come back here."""
         question = _Question(self.target, args[0] if args else None, tree, module)
         token = _evaluating.set((*_evaluating.get(), question))
@@ -51,12 +56,15 @@ class Rule:
             self._check_outputs(cost.outputs)
         return cost
 
-    def _check_outputs(self, outputs: Any) -> None:
+    def _check_outputs(self, outputs: object) -> None:
         specs = list(nest.leaves(outputs, Spec))
-        if not specs or any(isinstance(dim, str) for spec in specs for dim in spec.shape):
+        is_nothing = isinstance(outputs, tuple | list) and not outputs
+        has_named_dims = any(isinstance(dim, str) for spec in specs for dim in spec.shape)
+        if has_named_dims or not (specs or is_nothing):
             raise FlopsError(
                 f"{self} returned outputs={outputs!r}. Outputs are specs with numeric dims, "
-                "nested as the call returns them: outputs=spec(*x.shape[:-1], 64)."
+                "nested as the call returns them: outputs=spec(*x.shape[:-1], 64). For a call "
+                "that returns nothing, give outputs=()."
             )
 
     def missing_backward(self, module: str) -> Uncounted:
@@ -74,8 +82,8 @@ class Rule:
 class _Question(NamedTuple):
     """A rule that is being asked, and where."""
 
-    target: Any
-    first_argument: Any
+    target: object
+    first_argument: object
     tree: Tree
     module: str
 
@@ -88,8 +96,8 @@ def hand_to_asker(uncounted: list[Uncounted]) -> bool:
     return bool(questions)
 
 
-_registered: dict[Any, Rule] = {}
-_in_force: contextvars.ContextVar[Mapping[Any, Rule] | None] = contextvars.ContextVar(
+_registered: dict[object, Rule] = {}
+_in_force: contextvars.ContextVar[Mapping[object, Rule] | None] = contextvars.ContextVar(
     "flops_rules", default=None
 )
 _evaluating: contextvars.ContextVar[tuple[_Question, ...]] = contextvars.ContextVar(
@@ -97,13 +105,14 @@ _evaluating: contextvars.ContextVar[tuple[_Question, ...]] = contextvars.Context
 )
 
 
-def register_cost(target: Any) -> Callable[[_Function], _Function]:
+def register_cost(target: object) -> Callable[[_Function], _Function]:
     """Declare a target's cost for every count, with a function from its arguments to a Cost.
 
-    The target is a module class, a torch op, an `autograd.Function`, a JAX primitive, a Pallas
-    kernel's name or a function's dotted path.
+    The target is a module class, a function or other callable, its dotted path, a torch op, an
+    `autograd.Function`, a Triton kernel, a JAX primitive or a Pallas kernel's name.
     """
-    key = _key(target)
+    target = targets.normalized(target)
+    key = targets.key(target)
 
     def register(function: _Function) -> _Function:
         if not callable(function):
@@ -114,13 +123,13 @@ def register_cost(target: Any) -> Callable[[_Function], _Function]:
                 f"{earlier} is already registered. Remove one of the two, or override it for one "
                 "count with .using(costs={target: rule})."
             )
-        _registered[key] = Rule(key, function)
+        _registered[key] = Rule(target, function)
         return function
 
     return register
 
 
-def _source(function: Any) -> Any:
+def _source(function: object) -> object:
     """The same for a function that is defined again, as in a notebook or a reloaded module."""
     code = getattr(function, "__code__", None)
     return (
@@ -128,41 +137,20 @@ def _source(function: Any) -> Any:
     )
 
 
-def _key(target: Any) -> Any:
-    """Classes stand for themselves, and everything else becomes its name."""
-    if isinstance(target, type) or (isinstance(target, str) and target):
-        return target
-    match type(target).__name__:
-        case "OpOverload" | "TorchBindOpOverload" | "OpOverloadPacket":
-            return "::".join(str(target).split(".")[:2])
-        case "CustomOpDef":
-            return repr(target).removeprefix("<CustomOpDef(").removesuffix(")>")
-    if hasattr(target, "bind") and hasattr(target, "abstract_eval"):
-        return target.name
-    module, name = getattr(target, "__module__", ""), getattr(target, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is target:
-        return f"{module}.{name}"
-    raise ArgumentError(
-        f"A cost cannot be declared for {target!r}. The target is a module class, a torch op, an "
-        "autograd.Function, a JAX primitive, a Pallas kernel's name or a function's dotted path."
-    )
-
-
 class Rules:
     """The rules that hold for one count of `model`."""
 
-    def __init__(self, costs: Mapping[Any, Callable[..., Any]], model: Any) -> None:
+    def __init__(self, costs: Mapping[Any, Callable[..., object]], model: object) -> None:
         # A count made by a rule inherits the rules of the count that asked it.
         self._given = dict(_in_force.get() or {})
         for target, function in costs.items():
-            self._given[_key(target)] = Rule(_key(target), function)
+            rule = Rule(targets.normalized(target), function)
+            self._given[targets.key(rule.target)] = rule
         asking = _evaluating.get()
         self._root_is_asking = any(question.first_argument is model for question in asking)
-        busy = {question.target for question in asking if not isinstance(question.target, type)}
-        self._rules: dict[Any, Rule] = {
-            target: rule
-            for target, rule in {**_registered, **self._given}.items()
-            if target not in busy
+        busy = {targets.key(asked.target) for asked in asking if not isinstance(asked.target, type)}
+        self._rules = {
+            key: rule for key, rule in {**_registered, **self._given}.items() if key not in busy
         }
 
     def __bool__(self) -> bool:
@@ -195,8 +183,36 @@ class Rules:
         ]
 
     def functions(self) -> list[Rule]:
-        """Rules for dotted paths."""
-        return [rule for name, rule in self.by_name().items() if "." in name and "::" not in name]
+        """Rules for functions and other callables, whose `target` suits `Patches.intercept`."""
+        return [rule for called, rule in self._called.values() if not targets.is_kernel(called)]
+
+    def for_kernel(self, kernel: object) -> Rule | None:
+        """The rule of a Triton kernel, whichever of its tuning wrappers is launched."""
+        found = self._called.get(targets.key(targets.innermost_kernel(kernel)))
+        return found[1] if found else None
+
+    @functools.cached_property
+    def _called(self) -> dict[object, tuple[object, Rule]]:
+        """By the object that is called, so that two names for it have one rule, the later."""
+        found = {}
+        for key, rule in sorted(self._rules.items(), key=lambda item: item[0] in self._given):
+            if targets.is_dotted_path(key):
+                called = targets.innermost_kernel(targets.resolve(rule.target))
+            elif isinstance(key, type | str):
+                continue
+            else:
+                called = rule.target
+            found[targets.key(called)] = called, rule
+        return found
+
+    def primitives(self) -> dict[str, Rule]:
+        """Rules for JAX primitives, Pallas kernels and foreign functions."""
+        named = self.by_name().items()
+        return {name: rule for name, rule in named if "." not in name and "::" not in name}
+
+    def operators(self) -> dict[str, Rule]:
+        """Rules for torch ops, by names such as "aten::mm"."""
+        return {name: rule for name, rule in self.by_name().items() if "::" in name}
 
     def by_name(self) -> dict[str, Rule]:
         return {target: rule for target, rule in self._rules.items() if isinstance(target, str)}

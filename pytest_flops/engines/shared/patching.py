@@ -5,26 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import importlib
 import inspect
+import pkgutil
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_flops.common.errors import ArgumentError
+from pytest_flops.costs.targets import resolve
+from pytest_flops.engines.shared.interrupts import interruptible, uninterruptible
 
 # Patches are process-wide, so counts in different threads take turns.
 LOCK = threading.RLock()
+# Held by the one thread that lets others patch on top of its own patches.
+_LENDER = threading.RLock()
 
 _ABSENT = object()
+_Result = TypeVar("_Result")
+Function = Callable[..., object]
 
 
 class Patches(contextlib.ExitStack):
     """An ExitStack that also sets attributes until it closes."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         assign, remove = _accessors(owner)
         before = vars(owner).get(name, _ABSENT)
         assign(owner, name, value)
@@ -33,25 +39,30 @@ class Patches(contextlib.ExitStack):
         else:
             self.callback(assign, owner, name, before)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, around: Function) -> None:
         """Send calls of a function or method to `around(original, *args, **kwargs)`."""
         self.set(owner, name, wrapped(getattr(owner, name), around))
 
-    def intercept(self, path: str, around: Callable[..., Any]) -> None:
-        """`wrap` the function at a dotted path, wherever it has been imported to."""
-        owner, name = _resolve(path)
-        function = getattr(owner, name)
+    def intercept(self, target: object, around: Function) -> None:
+        """`wrap` a callable, or the one at a dotted path, wherever it has been imported to."""
+        function = resolve(target) if isinstance(target, str) else target
+        if not callable(function):
+            raise ArgumentError(
+                f"A cost is declared for {target!r}, but it is not a function. "
+                "Give the dotted path of a function."
+            )
         if isinstance(function, types.FunctionType):
             self.redirect(function, around)
-            return
-        replacement = wrapped(function, around)
-        self.set(owner, name, replacement)
-        for module in list(sys.modules.values()):
-            for alias, value in list(getattr(module, "__dict__", {}).items()):
-                if value is function:
-                    self.set(module, alias, replacement)
+        elif isinstance(function, types.MethodType) and inspect.isfunction(function.__func__):
+            self.redirect(function.__func__, _only_for(function.__self__, around))
+        elif inspect.isfunction(type(function).__call__):
+            self.wrap(type(function), "__call__", _only_for(function, around))
+        elif isinstance(function, functools.partial):
+            self._redirect_partial(function, around)
+        else:
+            self._intercept_compiled(target, function, around)
 
-    def redirect(self, function: Any, around: Callable[..., Any]) -> None:
+    def redirect(self, function: types.FunctionType, around: Function) -> None:
         """Swap a Python function's code, which reaches every reference to it, however held."""
         code = function.__code__
         original = types.FunctionType(
@@ -59,7 +70,7 @@ class Patches(contextlib.ExitStack):
         )
         original.__kwdefaults__ = function.__kwdefaults__
 
-        def forward(*args: Any, _flops_around: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, _flops_around: Function, **kwargs: object) -> object:
             __tracebackhide__ = True
             return _flops_around(*args, **kwargs)
 
@@ -70,19 +81,93 @@ class Patches(contextlib.ExitStack):
         function.__code__ = forward.__code__.replace(co_freevars=code.co_freevars)
         function.__kwdefaults__ = {"_flops_around": functools.partial(around, original)}
 
+    def _redirect_partial(self, partial: functools.partial[object], around: Function) -> None:
+        # A partial's fields are read-only, except to the method that unpickles it.
+        set_state = partial.__setstate__  # type: ignore[attr-defined]
+        original = functools.partial(partial.func, *partial.args, **partial.keywords)
+        self.callback(set_state, (partial.func, partial.args, partial.keywords, vars(partial)))
+        set_state((around, (original,), {}, vars(partial)))
 
-def _accessors(owner: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+    def _intercept_compiled(self, target: object, function: Function, around: Function) -> None:
+        """Compiled code cannot be changed, so the names that refer to it are."""
+        names: list[tuple[object, str]] = [
+            (module, name)
+            for module in list(sys.modules.values())
+            for name, value in list(getattr(module, "__dict__", {}).items())
+            if value is function
+        ]
+        if isinstance(target, str):
+            owner, _, name = target.rpartition(".")
+            names.append((pkgutil.resolve_name(owner), name))
+        replacement = wrapped(function, around)
+        for holder, name in names:
+            self.set(holder, name, replacement)
+        if names:
+            return
+        if not hasattr(function, "__wrapped__"):
+            raise ArgumentError(
+                f"A cost is declared for {function!r}, which is compiled code that no module has "
+                "a name for. Call it from a Python function, and declare the cost of that."
+            )
+        self.intercept(function.__wrapped__, around)
+
+
+def _only_for(instance: object, around: Function) -> Function:
+    """Narrows the interception of a method to its calls on one instance."""
+
+    def on_call(original: Function, /, *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        if args and args[0] is instance:
+            return around(functools.partial(original, instance), *args[1:], **kwargs)
+        return original(*args, **kwargs)
+
+    return on_call
+
+
+def _accessors(owner: object) -> tuple[Callable[..., None], Callable[..., None]]:
     # A metaclass may refuse or act on assignments.
     return (type.__setattr__, type.__delattr__) if isinstance(owner, type) else (setattr, delattr)
 
 
-def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
+def wrapped(original: Function, around: Callable[..., _Result]) -> Callable[..., _Result]:
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> _Result:
         __tracebackhide__ = True
         return around(original, *args, **kwargs)
 
     return wrapper
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[Patches]:
+    """Patches that neither another thread's count nor Ctrl-C can come between.
+
+    Run the user's code under `interruptible()`, or under `shared()` if it is a `watch` block.
+    """
+    with uninterruptible():
+        while not LOCK.acquire(timeout=0.1):
+            with interruptible():  # lets a Ctrl-C end the wait
+                pass
+        try:
+            with Patches() as patches:
+                yield patches
+        finally:
+            LOCK.release()
+
+
+@contextlib.contextmanager
+def shared() -> Iterator[None]:
+    """Directly inside `exclusive`: Ctrl-C works, and other threads may count on top of its patches.
+
+    The block's end waits for them, so that patches are taken off in the reverse order.
+    """
+    with contextlib.ExitStack() as stack:
+        if _LENDER.acquire(blocking=False):
+            stack.callback(_LENDER.release)
+            LOCK.release()
+            stack.callback(LOCK.acquire)
+        with interruptible():
+            yield
 
 
 @contextlib.contextmanager
@@ -108,25 +193,3 @@ def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> li
             and not (only_main or name.startswith("_") or hasattr(base, name))
         )
     ]
-
-
-def _resolve(path: str) -> tuple[Any, str]:
-    parts = path.split(".")
-    problem = "its module cannot be imported"
-    for split in range(len(parts) - 1, 0, -1):
-        try:
-            owner = importlib.import_module(".".join(parts[:split]))
-        except (ImportError, ValueError) as error:
-            problem = str(error)
-            continue
-        try:
-            owner = functools.reduce(getattr, parts[split:-1], owner)
-            if callable(getattr(owner, parts[-1])):
-                return owner, parts[-1]
-            problem = "it is not a function"
-        except AttributeError as error:
-            problem = str(error)
-        break
-    raise ArgumentError(
-        f"A cost is declared for {path!r}, but {problem}. Give the dotted path of a function."
-    )

@@ -9,7 +9,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pytest_flops.common.loaded import loaded_types
+
 SEED = 0
+
+_WITH_STATE_METHODS = ("numpy.random:RandomState", "torch:Generator")
+_WITH_BIT_GENERATOR = "numpy.random:Generator"
 
 
 @contextlib.contextmanager
@@ -24,14 +29,17 @@ def seeded() -> Iterator[None]:
         yield
 
 
-def generator_restorer(item: Any) -> Callable[[], object] | None:
-    """For a random generator of Python, NumPy or PyTorch, a function that rewinds it to now."""
-    cls = type(item)
-    if cls is random.Random:
-        return functools.partial(item.setstate, item.getstate())
-    match str(cls.__module__).partition(".")[0], cls.__name__:
-        case ("numpy", "RandomState") | ("torch", "Generator"):
-            return functools.partial(item.set_state, item.get_state())
-        case ("numpy", "Generator"):
-            return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
-    return None
+def is_generator_class(cls: type) -> bool:
+    """Whether instances are random generators of Python, NumPy or PyTorch that have a state."""
+    generators = (random.Random, *loaded_types(*_WITH_STATE_METHODS, _WITH_BIT_GENERATOR))
+    return issubclass(cls, generators) and not issubclass(cls, random.SystemRandom)
+
+
+def generator_restorer(generator: Any) -> Callable[[], object]:
+    """A function that rewinds a random generator to where it is now."""
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if issubclass(type(generator), loaded_types(_WITH_BIT_GENERATOR)):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    return functools.partial(generator.set_state, generator.get_state())

@@ -2,54 +2,95 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import enum
 import functools
+import gc
+import math
 import operator
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection, Iterator, MappingView, Sequence
 from typing import Any
 
 from pytest_flops.common import nest
-from pytest_flops.engines.shared import randomness
+from pytest_flops.common.loaded import loaded_types
+from pytest_flops.engines.shared import randomness, saved_state
+
+# How many items of data are followed under one attribute of a module.
+MOST_ITEMS = 10_000
+# How many bytes of NumPy arrays are copied in all. Changes to further arrays are only noticed.
+MOST_BYTES_COPIED = 1 << 26
 
 _CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_CONTAINERS = frozenset({*_CONTAINERS, collections.OrderedDict})
-_LARGEST_ARRAY_COPIED = 1 << 20
+
+
+class _Role(enum.Enum):
+    """What a snapshot does with the instances of a class."""
+
+    IGNORED = enum.auto()
+    SWAPPED = enum.auto()
+    IMMUTABLE = enum.auto()  # rebuilt, if one of its items is swapped
+    MODULE = enum.auto()  # anything callable
+    DATA = enum.auto()
 
 
 class Snapshot:
-    """Remembers every container and attribute that can be reached from the given objects.
+    """Remembers the containers and attributes that can be reached from the given objects.
 
-    Instances of `kind` are replaced in place by `swap(instance)`, until `restore`.
+    Instances of `kind` are replaced in place by `swap(instance)`, until `restore`. A model may
+    hold a whole data set, so under each attribute of a module only the nearest `MOST_ITEMS` items
+    are followed. Of a collection that has more, only the modules and the instances of `weights`
+    are, which by default are all of `kind`. The collection itself is still put back.
     """
 
-    def __init__(self, kind: Any = (), swap: Callable[[Any], Any] = lambda leaf: leaf) -> None:
+    def __init__(
+        self,
+        kind: nest.Kind = (),
+        swap: Callable[[Any], object] = lambda leaf: leaf,
+        weights: nest.Kind | None = None,
+    ) -> None:
         self._kind = kind
         self._swap = swap
-        self._seen: dict[int, Any] = {}
-        self._pending: list[Any] = []
-        self._empty: list[Any] = []
+        self._weights = kind if weights is None else weights
+        self._roles: dict[type, _Role] = dict.fromkeys(nest.ATOMS, _Role.IGNORED)
+        self._savers: dict[type, Callable[[Any], None] | None] = {}
+        self._seen: dict[int, object] = {}
+        self._modules: list[object] = []
+        self._data: collections.deque[object] = collections.deque()
+        self._items_left: float = 0
+        self._bytes_left = MOST_BYTES_COPIED
+        self._empty: list[Collection[object]] = []
         # container, what it held, what it held after the swaps
-        self._contents: list[tuple[Any, list[Any], list[Any]]] = []
-        self._classes: list[tuple[Any, type]] = []
+        self._contents: list[tuple[Collection[object], list[object], list[object]]] = []
+        self._classes: list[tuple[object, type]] = []
+        self._saved: list[saved_state.Saved] = []
         self._undo: list[Callable[[], object]] = []
+        self.notes: list[str] = []  # after `restore`: the changes that it could not undo
 
     def __contains__(self, item: object) -> bool:
         return id(item) in self._seen
 
-    def add(self, value: Any) -> Any:
-        """Remember `value` and all that it holds. Returns what to use in its place."""
-        result = self._visit(value)
-        while self._pending:
-            self._remember(self._pending.pop())
-        return result
+    def add(self, value: object) -> Any:
+        """Remember `value` and what it holds. Returns what to use in its place."""
+        return self._add(value, MOST_ITEMS)
 
-    def watcher(self, value: Any) -> tuple[Any, Callable[[], bool]]:
-        """Like `add`, with a function that tells whether `value` has changed since."""
-        first_empty, first_full = len(self._empty), len(self._contents)
-        result = self.add(value)
-        empty, full = self._empty[first_empty:], self._contents[first_full:]
-        return result, lambda: any(empty) or any(not _holds(box, now) for box, _, now in full)
+    def watcher(self, value: object) -> tuple[Any, Callable[[], bool]]:
+        """`add` for an argument, which is followed whole, and a test of whether it has changed."""
+        starts = len(self._empty), len(self._contents), len(self._saved)
+        result = self._add(value, math.inf)
+        empty, full = self._empty[starts[0] :], self._contents[starts[1] :]
+        undoable = [saved for saved in self._saved[starts[2] :] if saved.restore]
+        return (
+            result,
+            lambda: (
+                any(empty)
+                or any(not _holds(container, now) for container, _, now in full)
+                or any(saved.has_changed() for saved in undoable)
+            ),
+        )
 
     def restore(self) -> None:
         for undo in reversed(self._undo):
@@ -62,67 +103,189 @@ class Snapshot:
         for item, cls in self._classes:
             if type(item) is not cls:
                 object.__setattr__(item, "__class__", cls)
+        for saved in reversed(self._saved):
+            if saved.restore and saved.has_changed():
+                saved.restore()
+        self.notes[:] = dict.fromkeys(
+            f"The model changed {saved.description}, and the count could not undo that. "
+            "Count a model that is made for the test, or give it a copy."
+            for saved in self._saved
+            if not saved.restore and saved.has_changed()
+        )
 
-    def _visit(self, item: Any) -> Any:
+    def _add(self, value: object, most_items: float) -> object:
+        self._items_left = most_items
+        result = self._visit(value)
+        self._follow_data()
+        while self._modules:
+            self._remember_module(self._modules.pop())
+        return result
+
+    def _follow_data(self) -> None:
+        while self._data:
+            self._remember(self._data.popleft())
+
+    def _visit(self, item: Any) -> object:
+        """What to use in place of `item`. What it holds is remembered later."""
         cls = type(item)
-        if cls in nest.ATOMS:
-            return item
-        if cls in _PLAIN_CONTAINERS and not item:  # most of what a PyTorch module holds
+        if cls in _PLAIN_CONTAINERS and not item:
             self._empty.append(item)
-        elif issubclass(cls, self._kind):
+            return item
+        role = self._roles.get(cls) or self._role_of(cls)
+        if role is _Role.SWAPPED:
             return self._swap(item)
-        elif issubclass(cls, tuple):
-            items = [self._visit(part) for part in item]
-            return item if _same(items, item) else nest.rebuild_tuple(item, items)
-        elif id(item) not in self._seen:
+        if role is _Role.IMMUTABLE:
+            before = list(item)
+            now = self._visit_all(before)
+            if now is not before:
+                return nest.rebuild_tuple(item, now) if isinstance(item, tuple) else cls(now)
+        elif role is not _Role.IGNORED and id(item) not in self._seen:
             self._seen[id(item)] = item
-            self._pending.append(item)
+            (self._modules if role is _Role.MODULE else self._data).append(item)
         return item
 
-    def _remember(self, item: Any) -> None:
-        cls = type(item)
-        if issubclass(cls, _CONTAINERS):
-            before = _read(item)
-            now = [part if type(part) in nest.ATOMS else self._visit(part) for part in before]
-            self._contents.append((item, before, now))
-            if not _same(before, now):
-                _fill(item, now)
-        if cls in _PLAIN_CONTAINERS:
-            return
-        if undo := randomness.generator_restorer(item) or _array_restorer(item):
-            self._undo.append(undo)
-        elif not nest.is_opaque(cls):
-            self._remember_attributes(item)
+    def _visit_all(self, items: list[object]) -> list[object]:
+        """The same list, unless something in it is swapped."""
+        classes = set(map(type, items)) - nest.ATOMS
+        if len(items) > self._items_left:
+            classes = set(filter(self._is_always_followed, classes))
+        elif classes:
+            self._items_left -= len(items)
+        if not classes:
+            return items
+        now = []
+        for item in items:  # a comprehension would add a frame to each level of nested tuples
+            now.append(self._visit(item) if type(item) in classes else item)
+        return items if _same(items, now) else now
 
-    def _remember_attributes(self, item: Any) -> None:
+    def _is_always_followed(self, cls: type) -> bool:
+        return issubclass(cls, self._weights) or self._role_of(cls) is _Role.MODULE
+
+    def _role_of(self, cls: type) -> _Role:
+        if cls not in self._roles:
+            if issubclass(cls, self._kind):
+                self._roles[cls] = _Role.SWAPPED
+            elif issubclass(cls, tuple | frozenset):
+                self._roles[cls] = _Role.IMMUTABLE
+            elif self._saver_of(cls):
+                self._roles[cls] = _Role.DATA
+            elif nest.is_opaque(cls):
+                self._roles[cls] = _Role.IGNORED
+            else:
+                self._roles[cls] = _Role.MODULE if issubclass(cls, Callable) else _Role.DATA  # type: ignore[arg-type]
+        return self._roles[cls]
+
+    def _saver_of(self, cls: type) -> Callable[[Any], None] | None:
+        """What remembers the state that instances keep outside their attributes."""
+        saver: Callable[[Any], None] | None = None
+        if issubclass(cls, _CONTAINERS):
+            saver = self._remember_contents
+        elif issubclass(cls, loaded_types("numpy:ndarray")):
+            saver = self._remember_array
+        elif issubclass(cls, bytearray | array.array):
+            saver = self._remember_buffer
+        elif randomness.is_generator_class(cls):
+            saver = self._remember_generator
+        elif cls.__module__ in ("builtins", "itertools", "collections.abc"):
+            if issubclass(cls, MappingView | types.MappingProxyType):
+                saver = self._remember_viewed
+            elif issubclass(cls, Iterator):
+                saver = self._remember_iterator
+        self._savers[cls] = saver
+        return saver
+
+    def _remember_module(self, module: object) -> None:
+        """Each attribute gets an allowance of its own, so that data cannot crowd out state."""
+        cls = type(module)
+        self._classes.append((module, cls))
+        if hasattr(cls, "__slots__"):
+            self._items_left = MOST_ITEMS
+            self._remember_slots(module)
+            self._follow_data()
+        if not cls.__dictoffset__:
+            return
+        attributes = object.__getattribute__(module, "__dict__")
+        if id(attributes) in self._seen:
+            return
+        self._seen[id(attributes)] = attributes
+        before = _read(attributes)
+        now = before.copy()
+        self._contents.append((attributes, before, now))
+        for index, (name, value) in enumerate(list(attributes.items()), len(attributes)):
+            if type(value) in _PLAIN_CONTAINERS and not value:  # most of a PyTorch module's
+                self._empty.append(value)
+            elif type(value) not in nest.ATOMS:
+                self._items_left = MOST_ITEMS
+                attributes[name] = now[index] = self._visit(value)
+                self._follow_data()
+
+    def _remember(self, item: object) -> None:
         cls = type(item)
+        if saver := self._savers[cls]:
+            saver(item)
+        if cls in _PLAIN_CONTAINERS or nest.is_opaque(cls):
+            return
         self._classes.append((item, cls))
         if cls.__dictoffset__:
             self._visit(object.__getattribute__(item, "__dict__"))
         if hasattr(cls, "__slots__"):
-            for name, value in nest.slot_values(item).items():
-                self._undo.append(functools.partial(object.__setattr__, item, name, value))
-                object.__setattr__(item, name, self._visit(value))
+            self._remember_slots(item)
+
+    def _remember_contents(self, container: Collection[object]) -> None:
+        before = _read(container)
+        now = self._visit_all(before)
+        self._contents.append((container, before, now))
+        if now is not before:
+            _fill(container, now)
+
+    def _remember_slots(self, item: object) -> None:
+        before = nest.slot_values(item)
+        self._undo.append(functools.partial(_set_slots, item, before))
+        for name, value in before.items():
+            object.__setattr__(item, name, self._visit(value))
+
+    def _remember_viewed(self, view: object) -> None:
+        # Only the garbage collector can tell which mapping a built-in view shows.
+        self._visit_all(gc.get_referents(view))
+
+    def _remember_array(self, item: object) -> None:
+        values = sys.modules["numpy"].asarray(item)
+        if not values.flags.writeable:
+            return
+        if values.nbytes <= self._bytes_left or values.dtype.hasobject:
+            self._bytes_left -= values.nbytes
+            self._saved.append(saved_state.copied_array(values))
+        else:
+            self._saved.append(saved_state.checked_array(values))
+
+    def _remember_buffer(self, buffer: bytearray | array.array[int]) -> None:
+        self._saved.append(saved_state.copied_buffer(buffer))
+
+    def _remember_iterator(self, iterator: Iterator[object]) -> None:
+        self._saved.append(saved_state.checked_iterator(iterator))
+
+    def _remember_generator(self, generator: object) -> None:
+        self._undo.append(randomness.generator_restorer(generator))
 
 
-def _array_restorer(item: Any) -> Callable[[], object] | None:
-    numpy = sys.modules.get("numpy")
-    if numpy is None or type(item) is not numpy.ndarray:
-        return None
-    if not item.flags.writeable or item.nbytes > _LARGEST_ARRAY_COPIED:
-        return None
-    return functools.partial(numpy.copyto, item, item.copy())
+def _set_slots(item: object, values: dict[str, object]) -> None:
+    for name in nest.slot_values(item).keys() - values.keys():
+        object.__delattr__(item, name)
+    for name, value in values.items():
+        object.__setattr__(item, name, value)
 
 
-def _read(container: Any) -> list[Any]:
+def _read(container: Collection[object]) -> list[object]:
     """A container's contents; a dict's keys come first, then its values."""
+    if type(container) is dict:
+        return [*container, *container.values()]
     if isinstance(container, dict):
         base = _base_of(container)
         return [*base.keys(container), *base.values(container)]
     return list(container)
 
 
-def _fill(container: Any, contents: list[Any]) -> None:
+def _fill(container: Collection[object], contents: list[object]) -> None:
     # The base class's methods: subclasses refuse changes, or act on them.
     base = _base_of(container)
     base.clear(container)
@@ -134,15 +297,15 @@ def _fill(container: Any, contents: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, contents)
 
 
-def _base_of(container: Any) -> Any:
+def _base_of(container: Collection[object]) -> Any:
     if type(container) in _PLAIN_CONTAINERS:
         return type(container)
     return next(cls for cls in type(container).__mro__ if cls in _PLAIN_CONTAINERS)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _holds(container: Any, contents: list[Any]) -> bool:
+def _holds(container: Collection[object], contents: list[object]) -> bool:
     return _same(_read(container), contents)
