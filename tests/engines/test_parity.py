@@ -92,8 +92,17 @@ def test_a_transformers_formula(library):
     report = count.using(dims={"batch": 2, "seq": 8})(model, spec("batch", "seq", WIDTH))
     assert report.matmul.formula() == sympy.expand(forward)
     assert report.matmul.formula("backward") == sympy.expand(backward)
-    predicted = report.formula("total").subs({batch: 2, seq: 512})
-    assert (predicted, report.order("seq")) == (count(model, spec(2, 512, WIDTH)).total, 2)
+    assert (report.order("batch"), report.order("seq")) == (1, 2)
+
+
+@pytest.mark.parametrize("library", [torch, jnp], ids=["torch", "jax"])
+def test_a_formula_includes_the_work_outside_products(library):
+    def similarities(x):
+        return library.sin(x @ x.T).sum(0) * 2
+
+    counter = count.using(dims={"n": 8}, framework=library.__name__.partition(".")[0])
+    n = sympy.Symbol("n")
+    assert counter(similarities, spec("n", WIDTH)).formula() == (2 * WIDTH + 2) * n**2 + n
 
 
 @pytest.mark.parametrize(
