@@ -10,8 +10,9 @@ from collections import Counter
 from typing import Any
 
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.bodies import Trips, bodies_of
 from pytest_flops.engines.jax.marks import Context, Marks, Opening
+from pytest_flops.engines.jax.rules import bodies_of
+from pytest_flops.engines.jax.walk import Trips, trips_at
 from pytest_flops.model.tree import Tree, parent_path
 
 
@@ -44,7 +45,7 @@ def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter
         for opening in openings:
             counts[opening] += 0
             direct.add(opening)
-        if bodies := bodies_of(eqn, here.paths[0], trips):
+        if bodies := bodies_of(eqn, trips_at(here.paths[0], trips)):
             found = [_openings(body, here, marks, trips) for body, _ in bodies.runs]
             if bodies.are_alternatives:
                 _keep_busiest(found)

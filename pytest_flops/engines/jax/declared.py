@@ -30,6 +30,7 @@ from pytest_flops.engines.jax.arguments import (
     is_nnx,
 )
 from pytest_flops.engines.jax.marks import Declaration, label_of, labelled
+from pytest_flops.engines.jax.rules import kernel_name
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.spec import Spec, describe
 
@@ -39,13 +40,6 @@ if TYPE_CHECKING:
 
 def is_carrier(eqn: Any) -> bool:
     return bool(eqn.primitive.name == "cumsum" and label_of(eqn, "carrier"))
-
-
-def kernel_name(primitive: str, params: Any) -> str | None:
-    """What a Pallas kernel or a foreign function is declared by."""
-    if primitive == "pallas_call":
-        return str(params.get("name") or compat.function_name(params["jaxpr"]))
-    return params["target_name"] if primitive == "ffi_call" else None
 
 
 class Declared:

@@ -12,7 +12,7 @@ import jax
 from pytest_flops.costs.cost import Cost
 from pytest_flops.costs.registry import Rule
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.labels import label_of, labelled  # noqa: F401
+from pytest_flops.engines.jax.rules.labels import label_of, labelled  # noqa: F401
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import join_path

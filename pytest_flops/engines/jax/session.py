@@ -15,7 +15,7 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arguments import holds_data, specs_in
 from pytest_flops.engines.jax.declared import Declared
 from pytest_flops.engines.jax.marks import Marks, Site
-from pytest_flops.engines.jax.rules import products
+from pytest_flops.engines.jax.tracing import labelling
 from pytest_flops.engines.shared import patching
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import Options
@@ -61,7 +61,7 @@ class Session:
             patches.callback(_active.reset, _active.set(self))
             patches.enter_context(self.rules.in_force())
             self.declared.install(patches)
-            products.label_at_binding(patches)
+            labelling.install(patches)
             yield
 
     @contextlib.contextmanager

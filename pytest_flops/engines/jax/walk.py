@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
-from pytest_flops.engines.jax import compat, declared
-from pytest_flops.engines.jax.arguments import is_inexact
-from pytest_flops.engines.jax.bodies import Bodies, Trips, bodies_of
+from pytest_flops.engines.jax import compat, declared, rules
 from pytest_flops.engines.jax.marks import Context, Declaration, Marks
-from pytest_flops.engines.jax.rules.registry import RULES, result, size
+from pytest_flops.engines.jax.rules import Bodies
+from pytest_flops.engines.jax.rules.registry import result, size
 from pytest_flops.model.operation import FREE, Phase, Work
-from pytest_flops.model.tree import Tree, Uncounted
+from pytest_flops.model.tree import Tree, parent_path
 
 Charges = dict[tuple[tuple[str, ...], str, Phase], Work]
 
-_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "buffer_callback")
+Trips = int | Mapping[str, int] | None
 _ROOT = Context()
 
 
@@ -28,7 +26,7 @@ class Walker:
 
     def charges(self, jaxpr: Any, outer: Context = _ROOT) -> Charges:
         found: Charges = {}
-        for eqn in compat.opened(jaxpr).eqns:
+        for eqn in rules.equations(compat.opened(jaxpr)):
             self._tree.steps += 1
             here, _ = self._marks.follow(outer, eqn)
             if here.is_muted:
@@ -37,11 +35,11 @@ class Walker:
             if declaration := self._marks.declaration(here.declaration):
                 if declared.is_carrier(eqn):
                     self._add_declared(found, eqn, here, declaration)
-            elif name in RULES:
-                add(found, (here.paths, name, here.phase), RULES[name](eqn))
-            elif bodies := bodies_of(eqn, here.paths[0], self._trips):
+            elif (work := rules.work_of(eqn)) is not None:
+                add(found, (here.paths, name, here.phase), work)
+            elif bodies := rules.bodies_of(eqn, trips_at(here.paths[0], self._trips)):
                 self._add_bodies(found, eqn, here, bodies)
-            elif (item := _without_rule(eqn, here.paths[0])) is not None:
+            elif (item := rules.gap_of(eqn, here.paths[0])) is not None:
                 self._tree.cannot_count(item)
         return found
 
@@ -65,7 +63,7 @@ class Walker:
         if bodies.is_guess and (
             any(charges for charges, _ in runs) or len(self._tree.uncounted) > gaps
         ):
-            self._tree.cannot_count(_unknown_length(eqn, here.paths[0]))
+            self._tree.cannot_count(rules.unknown_length(eqn, here.paths[0]))
 
 
 def add(charges: Charges, key: tuple[tuple[str, ...], str, Phase], work: Work) -> None:
@@ -73,26 +71,9 @@ def add(charges: Charges, key: tuple[tuple[str, ...], str, Phase], work: Work) -
         charges[key] = charges.get(key, FREE).plus(work)
 
 
-def _unknown_length(eqn: Any, path: str) -> Uncounted:
-    if kernel := declared.kernel_name(eqn.primitive.name, eqn.params):
-        return Uncounted(kernel, path, "its grid has a computed size", target=repr(kernel))
-    reason = "its length is unknown, so one trip is counted. Give it with .using(while_trips=...)"
-    return Uncounted("while_loop", path, reason)
-
-
-def _without_rule(eqn: Any, path: str) -> Uncounted | None:
-    name = eqn.primitive.name
-    if name in _CALLBACKS:
-        # A debug callback returns nothing, so it can do none of the model's work.
-        is_hidden = name != "debug_callback"
-        return Uncounted(name, path, "a callback runs outside JAX", is_hidden, repr(name))
-    if kernel := declared.kernel_name(name, eqn.params):
-        return Uncounted(name, path, f"it calls the foreign code {kernel!r}", target=repr(kernel))
-    if not compat.is_jax_own(eqn.primitive):
-        return Uncounted(name, path, "a custom primitive hides its work", target=repr(name))
-    if "call" in name or list(jaxprs_in_params(eqn.params)):
-        return Uncounted(name, path, "it holds code that cannot be followed", target=repr(name))
-    if any(is_inexact(operand.aval) for operand in (*eqn.invars, *eqn.outvars)):
-        reason = "pytest-flops has no rule for this JAX primitive"
-        return Uncounted(name, path, reason, hidden=False, target=repr(name))
-    return None
+def trips_at(path: str, trips: Trips) -> int | None:
+    if not isinstance(trips, Mapping):
+        return None if trips is None else int(trips)
+    while path and path not in trips:
+        path = parent_path(path)
+    return int(trips[path]) if path in trips else None

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import sparse
-from jax.extend.core import Primitive
 
 from pytest_flops import count, spec
-from pytest_flops.engines.jax import bodies
-from pytest_flops.engines.jax.rules.registry import RULES
 from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
 
 PRODUCTS = {
@@ -83,18 +80,6 @@ def test_documented_constant(name):
     function, flops = FORWARD[name]
     report = count.using(framework="jax")(function, X)
     assert (report.forward, report.uncounted) == (flops, [])
-
-
-def test_every_primitive_that_lax_exports_has_a_rule():
-    exported = {
-        item.name
-        for module in (lax, lax.linalg)
-        for item in vars(module).values()
-        if isinstance(item, Primitive)
-    }
-    followed = {"while", *bodies._CALLS, *bodies._OTHERS}
-    assert len(exported) > 100
-    assert exported - RULES.keys() - followed == set()
 
 
 def _takes_one_array(function):

@@ -1,3 +1,25 @@
-"""Cost rules for JAX's primitives, by family. Importing a family registers it."""
+"""What each JAX primitive costs, as pure functions of an equation.
+
+A walk over `equations(jaxpr)` asks `work_of` first, then `bodies_of`, and last `gap_of`.
+Importing a family of rules registers it.
+"""
 
 from pytest_flops.engines.jax.rules import elementwise, free, linalg, products  # noqa: F401
+from pytest_flops.engines.jax.rules.control_flow import Bodies, bodies_of
+from pytest_flops.engines.jax.rules.gaps import gap_of, is_callback, kernel_name, unknown_length
+from pytest_flops.engines.jax.rules.kernels import equations
+from pytest_flops.engines.jax.rules.labels import labels_of
+from pytest_flops.engines.jax.rules.registry import product_dtype, work_of
+
+__all__ = [
+    "Bodies",
+    "bodies_of",
+    "equations",
+    "gap_of",
+    "is_callback",
+    "kernel_name",
+    "labels_of",
+    "product_dtype",
+    "unknown_length",
+    "work_of",
+]

@@ -1,0 +1,173 @@
+"""The private API of JAX that only the rules read, and where its versions differ."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.shared.patching import Patches
+
+_JAX_FOLDER = Path(jax.__file__).parent
+_library_primitives: set[Primitive] = set()
+
+
+class StackEntry(Protocol):
+    """A named scope, or a transform such as `transpose`."""
+
+    @property
+    def name(self) -> str: ...
+
+
+@functools.cache
+def is_library_primitive(primitive: Primitive) -> bool:
+    """Whether JAX or Equinox defines it. A user's primitive may have the name of one of theirs."""
+    if primitive not in _library_primitives:  # more of them may have been imported
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("jax.", "equinox.")) and module is not None:
+                members = list(vars(module).values())
+                _library_primitives.update(m for m in members if issubclass(type(m), Primitive))
+    return primitive in _library_primitives
+
+
+def jaxprs_of(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """The jaxprs among an equation's parameters."""
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield compat.opened(item)
+
+
+def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: Sequence[JaxprEqn], **rest: object) -> Jaxpr:
+    """A copy of the same kind, open or closed."""
+    inner = compat.opened(jaxpr)
+    changed: Jaxpr = inner.replace(eqns=list(eqns), **rest)
+    return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
+
+
+def with_scopes(eqn: JaxprEqn, stack: Sequence[object]) -> JaxprEqn:
+    names = type(eqn.source_info.name_stack)(tuple(stack))
+    changed: JaxprEqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+    return changed
+
+
+def new_scope(name: str) -> object:
+    return importlib.import_module("jax._src.source_info_util").Scope(name)
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "ft_in" in eqn.params:  # JAX 0.11 and later
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+# Where code comes from
+
+
+@functools.cache
+def _within_jax(filename: str) -> str:
+    path = Path(filename)
+    return path.relative_to(_JAX_FOLDER).as_posix() if path.is_relative_to(_JAX_FOLDER) else ""
+
+
+def file_in_jax(jaxpr: Jaxpr) -> str:
+    """The file of the function that was traced, within the `jax` package. Empty if outside it."""
+    return _within_jax(jaxpr.debug_info.func_filename or "")
+
+
+def qualified_name(jaxpr: Jaxpr) -> str:
+    """The name that its source gives a function of JAX. A kernel's own `name=` is no evidence."""
+    info = jaxpr.debug_info
+    return _functions_by_line(str(info.func_filename)).get(info.func_lineno or 0, "")
+
+
+@functools.cache
+def _functions_by_line(filename: str) -> dict[int, str]:
+    found = {}
+    pending = [importlib.machinery.SourceFileLoader("kernels", filename).get_code("kernels")]
+    while pending:
+        if code := pending.pop():
+            found.setdefault(code.co_firstlineno, code.co_qualname.replace(".<locals>", ""))
+            pending.extend(item for item in code.co_consts if isinstance(item, types.CodeType))
+    return found
+
+
+# Pallas
+
+
+class Blocked(NamedTuple):
+    """An operand of a `pallas_call`, as its kernel saw it before any `vmap`."""
+
+    shape: tuple[int, ...]
+    is_whole: tuple[bool, ...]  # for each axis: every block starts at 0
+
+
+def blocked_operands(eqn: JaxprEqn) -> dict[int, Blocked]:
+    """By position among the equation's operands, which start with grid sizes and indices."""
+    mapping = eqn.params["grid_mapping"]
+    first = mapping.num_dynamic_grid_bounds + mapping.num_index_operands
+    found = {}
+    for position, block in enumerate(mapping.block_mappings[: mapping.num_inputs], first):
+        index_map = compat.opened(block.index_map_jaxpr)
+        mapped = {id(index_map.invars[axis]) for axis in mapping.vmapped_dims}
+        axes = zip(eqn.invars[position].aval.shape, index_map.outvars, strict=True)  # type: ignore[attr-defined]
+        kept = [(size, isinstance(at, Literal)) for size, at in axes if id(at) not in mapped]
+        found[position] = Blocked(tuple(size for size, _ in kept), tuple(at for _, at in kept))
+    return found
+
+
+def mapped_sizes(eqn: JaxprEqn) -> list[int]:
+    """The axes that `vmap` added to a kernel's grid."""
+    mapping = eqn.params.get("grid_mapping")
+    return [mapping.grid[axis] for axis in mapping.vmapped_dims] if mapping else []
+
+
+def tensor_core_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
+    """The accumulator and the left factor of `wgmma` or `tcgen05_mma`, as sliced and transposed.
+
+    The operands end with the indices of each reference's transforms, in the references' order.
+    """
+    trees = {key: tree for key, tree in eqn.params.items() if key.endswith("_transforms_tree")}
+    indices = sum(tree.num_leaves for tree in trees.values() if tree is not None)
+    transformed = importlib.import_module("jax._src.state.types").TransformedRef
+    shapes = []
+
+    def read(*operands: jax.Array) -> None:
+        leaves = iter(operands[len(operands) - indices :])
+        for ref, key in zip(operands, ("acc_transforms_tree", "a_transforms_tree"), strict=False):
+            if (tree := trees.get(key)) is not None:
+                transforms = tree.unflatten([next(leaves) for _ in range(tree.num_leaves)])
+                ref = transformed(ref, tuple(transforms))
+            shapes.append(tuple(ref.shape))
+
+    jax.make_jaxpr(read)(*(operand.aval for operand in eqn.invars))
+    return shapes
+
+
+# cuDNN
+
+
+def pass_cudnn_checks(patches: Patches) -> None:
+    """Without a GPU, answer as an H100 would: tracing cuDNN's attention needs neither."""
+
+    def answer(on_h100: Callable[..., object]) -> Callable[..., object]:
+        def around(original: Callable[..., object], *args: str) -> object:
+            return (original if jax.default_backend() == "gpu" else on_h100)(*args)
+
+        return around
+
+    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    patches.wrap(cudnn, "check_cudnn_version", answer(lambda: 91100))
+    patches.wrap(cudnn, "check_compute_capability", answer(lambda least: float(least) <= 9))
+    patches.wrap(cudnn, "is_cuda_compute_capability_equal", answer(lambda one: float(one) == 9))

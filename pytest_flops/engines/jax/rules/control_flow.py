@@ -1,0 +1,129 @@
+"""Primitives that hold other jaxprs, and how often each of those runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.rules import calls, grids, labels
+from pytest_flops.engines.jax.rules.compat import is_library_primitive, jaxprs_of, with_equations
+
+
+class Bodies(NamedTuple):
+    """The jaxprs that an equation runs."""
+
+    runs: list[grids.Run]
+    are_alternatives: bool = False
+    is_parallel: bool = False  # the runs are parts of one call, as under vmap
+    is_guess: bool = False  # the number of times is unknown, and was taken as 1
+    is_kernel: bool = False  # the runs are pieces of a kernel, which tell its FLOPs alone
+    shards: int = 1  # the devices that the runs are spread over, which their times include
+
+
+def bodies_of(eqn: JaxprEqn, while_trips: int | None = None) -> Bodies | None:
+    """None for an equation that holds no jaxpr that can be followed."""
+    name = eqn.primitive.name
+    if not is_library_primitive(eqn.primitive):
+        return None
+    if (body := calls.body_of(eqn)) is not None:
+        bodies: Bodies | None = Bodies([(body, 1)])
+    elif name == "while":
+        bodies = _while(eqn, while_trips)
+    else:
+        bodies = FOLLOWED[name](eqn) if name in FOLLOWED else None
+    if bodies is None or labels.label_of(eqn, labels.LIVE) is None:
+        return bodies
+    mask = {key: labels.label_of(eqn, key) for key in labels.MASK_LABELS}
+    return bodies._replace(runs=[(_labelled(body, mask), times) for body, times in bodies.runs])
+
+
+def _labelled(jaxpr: Jaxpr, mask: dict[str, int | None]) -> Jaxpr:
+    """The name stacks inside a body start anew, so they lack the labels around it."""
+    return with_equations(jaxpr, [labels.relabelled(eqn, mask) for eqn in jaxpr.eqns])
+
+
+def _body(eqn: JaxprEqn, key: str) -> Jaxpr:
+    body: Jaxpr = compat.opened(eqn.params[key])
+    return body
+
+
+def _while(eqn: JaxprEqn, trips: int | None) -> Bodies:
+    times = 1 if trips is None else trips
+    runs = [(_body(eqn, "cond_jaxpr"), times + 1), (_body(eqn, "body_jaxpr"), times)]
+    return Bodies(runs, is_guess=trips is None)
+
+
+def _scan(eqn: JaxprEqn) -> Bodies:
+    return Bodies([(_body(eqn, "jaxpr"), int(eqn.params["length"]))])
+
+
+def _cond(eqn: JaxprEqn) -> Bodies:
+    branches = list(jaxprs_of(eqn))
+    platforms = list(eqn.params.get("branches_platforms") or ())
+    if None in platforms:  # a choice by device: the default stands for all
+        branches = [branches[platforms.index(None)]]
+    return Bodies([(branch, 1) for branch in branches], are_alternatives=True)
+
+
+def _shard_map(eqn: JaxprEqn) -> Bodies:
+    shards = math.prod(compat.manual_shards(eqn))
+    return Bodies([(_body(eqn, "jaxpr"), shards)], is_parallel=True, shards=shards)
+
+
+def _pmap(eqn: JaxprEqn) -> Bodies:
+    shards = eqn.params["axis_size"]
+    return Bodies([(_body(eqn, "call_jaxpr"), shards)], is_parallel=True, shards=shards)
+
+
+def _pallas_call(eqn: JaxprEqn) -> Bodies:
+    mapping = eqn.params["grid_mapping"]
+    own = [axis for axis in range(len(mapping.grid)) if axis not in mapping.vmapped_dims]
+    keys = {axis: [number] for number, axis in enumerate(own)}
+    for axis, name in zip(own, (mapping.grid_names or ())[-len(own) :], strict=False):
+        keys[axis].append(name)
+    # An axis of computed length is left out, so no branch is decided by it.
+    axes = [(keys.get(at, ()), n) for at, n in enumerate(mapping.grid) if isinstance(n, int)]
+    runs = grids.kernel_runs(_body(eqn, "jaxpr"), axes)
+    return Bodies(runs, is_parallel=True, is_guess=len(axes) < len(mapping.grid), is_kernel=True)
+
+
+def _core_map(eqn: JaxprEqn) -> Bodies:
+    runs = [
+        run for body, axes in grids.bodies_on_meshes(eqn) for run in grids.kernel_runs(body, axes)
+    ]
+    return Bodies(runs, is_parallel=True, is_kernel=True)
+
+
+def _loop_of_computed_length(eqn: JaxprEqn) -> Bodies:
+    """A kernel's own runs have replaced those of its loops whose lengths are known."""
+    return Bodies([(body, 1) for body in jaxprs_of(eqn)], is_guess=True)
+
+
+def _linear_solve(eqn: JaxprEqn) -> Bodies:
+    return Bodies([(compat.opened(eqn.params["jaxprs"].solve), 1)])
+
+
+def _high_level(eqn: JaxprEqn) -> Bodies | None:
+    try:
+        return Bodies([(compat.opened(compat.expanded(eqn)), 1)])
+    except NotImplementedError:  # it has no expansion, so the walk lists it as uncounted
+        return None
+
+
+FOLLOWED: dict[str, Callable[[JaxprEqn], Bodies | None]] = {
+    "scan": _scan,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    "xla_pmap": _pmap,
+    "pallas_call": _pallas_call,
+    "core_map": _core_map,
+    "mpmd_map": _core_map,
+    "emit_pipeline": _loop_of_computed_length,
+    "parallel_loop": _loop_of_computed_length,
+    "custom_linear_solve": _linear_solve,
+    "call_hi_primitive": _high_level,
+}

@@ -1,0 +1,52 @@
+"""Facts about single equations, kept in their name stacks so that they survive transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.rules.compat import StackEntry, new_scope, with_scopes
+
+PREFIX = "flops#"  # of every named scope that is ours
+
+CONTRACTED = "contracted"  # how many dimensions the original product contracts
+TAPS = "taps"  # positions times kernel elements of the original convolution
+GRADIENTS = "gradients"  # a bit each for the query, key, value and bias that a kernel pays for
+# Of attention over QUERIES x KEYS pairs, a mask leaves LIVE in every OUT_OF.
+QUERIES, KEYS, LIVE, OUT_OF = MASK_LABELS = "queries", "keys", "live", "out_of"
+
+
+def labelled(key: str, value: int = 1) -> AbstractContextManager[object]:
+    """Label the equations made in the block. Those that their gradient makes inherit it."""
+    return jax.named_scope(f"{PREFIX}{key}={value}")
+
+
+def labels_of(eqn: JaxprEqn) -> tuple[str, ...]:
+    """All that a rule can learn from an equation beyond its operands and parameters."""
+    names = (entry.name for entry in compat.stack_of(eqn))
+    return tuple(name for name in names if name.startswith(PREFIX) and "=" in name)
+
+
+def label_of(eqn: JaxprEqn, key: str) -> int | None:
+    return label_among(compat.stack_of(eqn), key)
+
+
+def label_among(stack: Iterable[StackEntry], key: str) -> int | None:
+    """The first label is the original equation's."""
+    start = f"{PREFIX}{key}="
+    for entry in stack:
+        if entry.name.startswith(start):
+            return int(entry.name[len(start) :])
+    return None
+
+
+def relabelled(eqn: JaxprEqn, labels: Mapping[str, int | None]) -> JaxprEqn:
+    """A copy with these labels in place of any that it had. None removes one."""
+    starts = tuple(f"{PREFIX}{key}=" for key in labels)
+    kept = [entry for entry in compat.stack_of(eqn) if not entry.name.startswith(starts)]
+    added = [new_scope(f"{PREFIX}{key}={n}") for key, n in labels.items() if n is not None]
+    return with_scopes(eqn, [*kept, *added])

@@ -1,0 +1,284 @@
+"""The values in a jaxpr that follow from its constants, worked out on demand with NumPy.
+
+They decide a kernel's branches and the pairs that a mask leaves. A value broadcasts to its
+variable's shape, so a mask that a batch shares is held once. None stands for an unknown value.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from numpy.typing import NDArray
+
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.rules.calls import body_of
+from pytest_flops.engines.jax.rules.compat import is_library_primitive, scan_layout
+from pytest_flops.engines.jax.rules.registry import array_of, result
+
+Value = NDArray[np.generic]
+# What gives a jaxpr's input its value: the value itself, or a variable of another frame.
+Source = Value | tuple["Frame", Var | Literal] | Callable[[], Value | None] | None
+
+MAX_ELEMENTS = 2**27
+_MAX_DEPTH = 100  # a mask or an index takes few steps; an activation can take thousands
+_SMALL = 64  # elements of a value that is quicker to compute again than to look up
+
+
+def _quotient(left: Value, right: Value) -> Value:
+    """Integers round towards zero."""
+    if np.issubdtype(left.dtype, np.integer):
+        return np.asarray(np.floor_divide(np.subtract(left, np.fmod(left, right)), right))
+    return np.asarray(np.divide(left, right))
+
+
+_ELEMENTWISE: dict[str, Callable[..., object]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _quotient,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "max": np.maximum,
+    "min": np.minimum,
+    "clamp": lambda low, value, high: np.clip(value, low, high),
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "select_n": lambda which, *cases: np.choose(which, cases),
+    **dict.fromkeys(
+        """
+        convert_element_type copy stop_gradient name multiple_of pvary reshard sharding_constraint
+        """.split(),  # noqa: SIM905
+        lambda value: value,
+    ),
+}
+# These are left to JAX, on whole arrays.
+_WHOLE = frozenset(
+    """
+    reshape slice dynamic_slice dynamic_update_slice gather scatter concatenate stack split unstack
+    tile pad rev cumsum cummax cummin reduce_sum reduce_max reduce_min reduce_and reduce_or argmax
+    argmin floor ceil log exp pow integer_pow
+    """.split()  # noqa: SIM905
+)
+
+
+class Evaluation:
+    """What the frames of one jaxpr share."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.met_limit = False  # a value was unknown only because of its size
+        # Equal steps give one array, so that layers which each build the same mask share it.
+        self.results: dict[Hashable, tuple[Sequence[Value], Sequence[Value]]] = {}
+        self._producers: dict[Jaxpr, dict[Var, JaxprEqn]] = {}
+
+    def producers(self, jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
+        if jaxpr not in self._producers:
+            self._producers[jaxpr] = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        return self._producers[jaxpr]
+
+
+class Frame:
+    """One run of a jaxpr, or many runs side by side if the values of its scalars are arrays."""
+
+    def __init__(
+        self,
+        jaxpr: Jaxpr | ClosedJaxpr,
+        inputs: Sequence[Source],
+        evaluation: Evaluation,
+        indices: Mapping[object, Value] | None = None,
+    ) -> None:
+        """`indices` are those of a kernel's grid, by the number or name of each axis."""
+        self.jaxpr: Jaxpr = compat.opened(jaxpr)
+        self.evaluation = evaluation
+        self.indices = indices or {}
+        self._sources = dict(zip(self.jaxpr.invars, inputs, strict=False))
+        self.bind_constants(getattr(jaxpr, "consts", ()))
+
+    def bind_constants(self, consts: Sequence[object]) -> None:
+        for var, const in zip(self.jaxpr.constvars, consts, strict=False):
+            self._sources[var] = functools.partial(concrete, const)
+
+    def sources(self, atoms: Sequence[Var | Literal]) -> list[Source]:
+        return [(self, atom) for atom in atoms]
+
+    def inner(self, jaxpr: Jaxpr | ClosedJaxpr, inputs: Sequence[Source]) -> Frame:
+        return Frame(jaxpr, inputs, self.evaluation, self.indices)
+
+    def called(self, eqn: JaxprEqn) -> Frame | None:
+        """The frame of a call's body. Any input beyond the call's operands is unknown."""
+        body = body_of(eqn)
+        if body is None:
+            return None
+        closed = (item for item in eqn.params.values() if isinstance(item, ClosedJaxpr))
+        with_consts = next((item for item in closed if compat.opened(item) is body), body)
+        if len(body.invars) == len(eqn.invars) and eqn.primitive.name != "run_scoped":
+            return self.inner(with_consts, self.sources(eqn.invars))
+        return self.closure(with_consts, eqn.invars)
+
+    def closure(self, body: Jaxpr | ClosedJaxpr, operands: Sequence[Var | Literal]) -> Frame:
+        """The frame of a body whose constants are the operands, as a kernel's scopes have."""
+        frame = self.inner(body, [])
+        if len(frame.jaxpr.constvars) == len(operands):
+            frame._sources.update(zip(frame.jaxpr.constvars, self.sources(operands), strict=True))
+        return frame
+
+    def steps(self, eqn: JaxprEqn) -> Iterator[Frame]:
+        """The frames of a scan's body, or endlessly those of a while loop's."""
+        operands = self.sources(eqn.invars)
+        if eqn.primitive.name == "scan":
+            body, length = eqn.params["jaxpr"], eqn.params["length"]
+            consts, carried = scan_layout(eqn)
+        else:
+            body, length = eqn.params["body_jaxpr"], math.inf
+            operands = operands[eqn.params["cond_nconsts"] :]
+            consts = eqn.params["body_nconsts"]
+            carried = len(operands) - consts
+        carry, step = operands[consts : consts + carried], 0
+        stacked = eqn.invars[len(eqn.invars) - len(operands) + consts + carried :]
+        while step < length:
+            row = length - 1 - step if eqn.params.get("reverse") else step
+            rows = [functools.partial(self._row, atom, row) for atom in stacked]
+            frame = self.inner(body, [*operands[:consts], *carry, *rows])
+            yield frame
+            carry, step = frame.sources(frame.jaxpr.outvars[:carried]), step + 1
+
+    def _row(self, atom: Var | Literal, row: int) -> Value | None:
+        value = self.value(atom)
+        return None if value is None else np.asarray(value[row if len(value) > 1 else 0])
+
+    def value(self, atom: Var | Literal) -> Value | None:
+        if isinstance(atom, Literal):
+            return concrete(atom.val)
+        if self.evaluation.depth > _MAX_DEPTH:
+            return None
+        self.evaluation.depth += 1
+        try:
+            if atom not in self._sources:
+                self._produce(atom)
+            source = self._sources.get(atom)
+            if isinstance(source, tuple):
+                source = source[0].value(source[1])
+            elif callable(source):
+                source = source()
+        finally:
+            self.evaluation.depth -= 1
+        self._sources[atom] = source
+        return source
+
+    def _produce(self, var: Var) -> None:
+        eqn = self.evaluation.producers(self.jaxpr).get(var)
+        if eqn is not None and is_library_primitive(eqn.primitive):
+            self._sources.update(zip(eqn.outvars, self._results(eqn), strict=False))
+
+    def _results(self, eqn: JaxprEqn) -> Sequence[Source]:
+        name = eqn.primitive.name
+        if name in ("program_id", "axis_index"):
+            return [self.indices.get(eqn.params.get("axis", eqn.params.get("axis_name")))]
+        if name in ("optimization_barrier", "device_put"):
+            return self.sources(eqn.invars)
+        if frame := self.called(eqn):
+            return frame.sources(frame.jaxpr.outvars)
+        if name == "cond":
+            return [functools.partial(self._chosen, eqn, at) for at in range(len(eqn.outvars))]
+        if name not in _ELEMENTWISE and name not in _WHOLE and name not in _REARRANGED:
+            return []
+        operands = []
+        for atom in eqn.invars:
+            if (value := self.value(atom)) is None:
+                return []
+            operands.append(value)
+        return self._applied(eqn, operands)
+
+    def _chosen(self, eqn: JaxprEqn, position: int) -> Value | None:
+        which = self.value(eqn.invars[0])
+        if which is None or which.size > 1:
+            return None
+        frame = self.inner(eqn.params["branches"][which.item()], self.sources(eqn.invars[1:]))
+        return frame.value(frame.jaxpr.outvars[position])
+
+    def _applied(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Sequence[Value]:
+        shapes = [array_of(atom).shape for atom in (*eqn.invars, *eqn.outvars)]
+        if eqn.primitive.name in _ELEMENTWISE:
+            shapes = [np.broadcast_shapes(*(value.shape for value in operands))]
+        elif self.indices:  # side by side, a scalar's value has axes that the scalar lacks
+            return []
+        elements = max(map(math.prod, shapes))
+        if elements > MAX_ELEMENTS and eqn.primitive.name not in _REARRANGED:
+            self.evaluation.met_limit = True
+            return []
+        if elements <= _SMALL:
+            return _apply(eqn, operands)
+        key = eqn.primitive, str(eqn.params), str(result(eqn)), *map(identity, operands)
+        if key not in self.evaluation.results:
+            self.evaluation.results[key] = _apply(eqn, operands), operands  # kept, so ids hold
+        return self.evaluation.results[key][0]
+
+
+def identity(value: Value) -> Hashable:
+    return (value.shape, value.dtype, value.tobytes()) if value.size <= _SMALL else id(value)
+
+
+def concrete(array: object) -> Value | None:
+    """The value of a real array of numbers."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    dtype = getattr(array, "dtype", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return None
+    value = np.asarray(array)
+    return None if value.dtype == object else value
+
+
+def _apply(eqn: JaxprEqn, operands: Sequence[Value]) -> Sequence[Value]:
+    name = eqn.primitive.name
+    if name in _ELEMENTWISE:
+        with np.errstate(all="ignore"):
+            return [np.asarray(_ELEMENTWISE[name](*operands)).astype(result(eqn).dtype, copy=False)]
+    if name in _REARRANGED:
+        return [_REARRANGED[name](eqn, *operands)]
+    whole = (
+        np.broadcast_to(value, array_of(atom).shape).astype(array_of(atom).dtype, copy=False)
+        for value, atom in zip(operands, eqn.invars, strict=True)
+    )
+    params = {key: None if key.endswith("sharding") else item for key, item in eqn.params.items()}
+    with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
+        return [np.asarray(out) for out in jax.tree.leaves(eqn.primitive.bind(*whole, **params))]
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def _along(eqn: JaxprEqn, axes: Sequence[int], value: Value) -> Value:
+    sizes = dict(zip(axes, value.shape, strict=True))
+    return value.reshape([sizes.get(axis, 1) for axis in range(len(result(eqn).shape))])
+
+
+def _iota(eqn: JaxprEqn) -> Value:
+    axis, array = eqn.params["dimension"], result(eqn)
+    return _along(eqn, [axis], np.arange(array.shape[axis]).astype(array.dtype))
+
+
+# These need no memory for the axes along which a value repeats.
+_REARRANGED: dict[str, Callable[..., Value]] = {
+    "iota": _iota,
+    "broadcast_in_dim": lambda eqn, value: _along(eqn, eqn.params["broadcast_dimensions"], value),
+    "squeeze": lambda eqn, value: value.squeeze(tuple(eqn.params["dimensions"])),
+    "transpose": lambda eqn, value: value.transpose(eqn.params["permutation"]),
+}
