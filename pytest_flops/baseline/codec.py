@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from pytest_flops.baseline import conflicts, schema
-from pytest_flops.baseline.entry import Entries, Key
+from pytest_flops.baseline.entry import Entries, Entry, Key
+from pytest_flops.baseline.schema import FORMAT
+from pytest_flops.common.checks import Check
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.common.text import natural
 
-FORMAT = 1
 LARGEST_FILE = 64 << 20
 RESTORE = (
     "Restore it from version control, or delete it and record it anew with "
@@ -21,15 +22,23 @@ RESTORE = (
 
 
 class UnreadableBaseline(FlopsError):
+    """A file that is damaged, too large or too new, and so must not be overwritten."""
+
     def __init__(self, problem: str, remedy: str = RESTORE) -> None:
         super().__init__(f"{problem}. {remedy}")
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """The content of one file, which a merge may have left with two versions of an entry."""
+
     entries: Entries = field(default_factory=dict)
-    has_markers: bool = False  # git's, from a merge conflict
-    disputed: frozenset[Key] = frozenset()  # the sides of the conflict disagree on these
+    problem: str = ""  # what a merge did to the file, to follow its name in a sentence
+    disputed: frozenset[Key] = frozenset()  # only a new count can settle these
+
+    @property
+    def needs_repair(self) -> bool:
+        return bool(self.problem)
 
     def keys(self) -> set[Key]:
         return {*self.entries, *self.disputed}
@@ -53,67 +62,118 @@ def decode(content: bytes) -> Baseline:
         sides = conflicts.sides(text)
     except ValueError as error:
         raise UnreadableBaseline(str(error)) from None
-    if sides is None:
-        return Baseline(_entries(text))
     try:
-        ours, theirs = map(_entries, sides)
+        found = [_read(side, is_merged=sides is not None) for side in sides or [text]]
     except UnreadableBaseline as error:
-        error.args = (f"on one side of its merge conflict, {error}",)
+        if sides is not None:
+            error.args = (f"on one side of its merge conflict, {error}",)
         raise
-    disputed = frozenset(key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
-    agreed = {key: entry for key, entry in (ours | theirs).items() if key not in disputed}
-    return Baseline(agreed, has_markers=True, disputed=disputed)
+    versions = defaultdict(list)
+    for key, entry in (pair for side in found for pair in side.entries):
+        versions[key].append(entry)
+    agreed = {key: entry for key, seen in versions.items() if (entry := _agreed(seen))}
+    problem = "repeats a key, as a merge can leave it" if found[0].has_repeats else ""
+    return Baseline(
+        agreed, "has a merge conflict" if sides else problem, frozenset(versions.keys() - agreed)
+    )
 
 
-def _entries(text: str) -> Entries:
+def _agreed(versions: list[Entry | None]) -> Entry | None:
+    return versions[0] if all(entry == versions[0] for entry in versions) else None
+
+
+class _Repeating(dict[str, object]):
+    """A JSON object in which some key stands twice."""
+
+    def __init__(self, pairs: list[tuple[str, object]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+@dataclass
+class _Side:
+    """The entries of one JSON text, repeats included. One that a merge has garbled is None."""
+
+    entries: list[tuple[Key, Entry | None]] = field(default_factory=list)
+    has_repeats: bool = False
+
+    def as_object(self, pairs: list[tuple[str, object]]) -> dict[str, object]:
+        members = dict(pairs)
+        if len(members) == len(pairs):
+            return members
+        self.has_repeats = True
+        return _Repeating(pairs)
+
+
+def _read(text: str, is_merged: bool) -> _Side:
+    side = _Side()
     try:
-        return _read(json.loads(text, object_pairs_hook=_without_repeats))
+        data = json.loads(text, object_pairs_hook=side.as_object)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise UnreadableBaseline(f"it is not valid JSON at {place} ({error.msg})") from None
     except RecursionError:
         raise UnreadableBaseline("it is nested too deeply") from None
-    except schema.Misshapen as error:
-        raise UnreadableBaseline(str(error)) from None
     except ValueError:
         raise UnreadableBaseline("it holds a number of thousands of digits") from None
+    try:
+        version = _format_of(data)
+        for key, entry_data, place in _measurements(data["tests"]):
+            try:
+                entry = schema.read_entry(entry_data, place, version)
+            except schema.Misshapen as error:
+                side.has_repeats |= isinstance(error, schema.RepeatedModule)
+                if not (is_merged or side.has_repeats):
+                    raise
+                side.entries.append((key, None))
+            else:
+                is_garbled = side.has_repeats and _repeats_a_key(entry_data)
+                side.entries.append((key, None if is_garbled else entry))
+    except schema.Misshapen as error:
+        raise UnreadableBaseline(str(error)) from None
+    return side
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data = dict(pairs)
-    if len(data) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise schema.Misshapen(f"the key {key!r:.200} stands twice in one object")
-    return data
-
-
-def _read(data: Any) -> Entries:
+def _format_of(data: object) -> int:
     version = schema.as_object(data, "the top level").get("format")
     if type(version) is int and version > FORMAT:
         raise UnreadableBaseline(
             f"it has the newer format {version}, and this pytest-flops reads up to format {FORMAT}",
             "Upgrade pytest-flops.",
         )
-    known = (lambda value: type(value) is int and value == FORMAT, "a known format number")
-    tests = schema.checked(data, {"format": known, "tests": schema.OBJECT}, "the top level")[
-        "tests"
-    ]
-    return {
-        Key(test, name): schema.read_entry(entry, f"tests > {test!r:.200} > {name!r:.200}")
-        for test, measurements in tests.items()
-        for name, entry in schema.as_object(measurements, f"tests > {test!r:.200}").items()
-    }
+    if isinstance(data, _Repeating):
+        raise schema.Misshapen("a key stands twice at the top level")
+    known = Check(lambda value: type(value) is int and value >= 1, "a known format number")
+    members = schema.checked(data, {"format": known, "tests": schema.OBJECT}, "the top level")
+    return int(members["format"])
+
+
+def _measurements(tests: object) -> Iterator[tuple[Key, object, str]]:
+    for test, measurements in _members(tests, "tests"):
+        place = f"tests > {test!r:.200}"
+        for name, data in _members(measurements, place):
+            yield Key(test, name), data, f"{place} > {name!r:.200}"
+
+
+def _members(data: object, place: str) -> Iterable[tuple[str, object]]:
+    return data.pairs if isinstance(data, _Repeating) else schema.as_object(data, place).items()
+
+
+def _repeats_a_key(data: object) -> bool:
+    if not isinstance(data, dict):
+        return False
+    return isinstance(data, _Repeating) or any(map(_repeats_a_key, data.values()))
 
 
 def encode(entries: Entries) -> bytes:
-    tests: dict[str, dict[str, Any]] = {}
+    tests: dict[str, dict[str, object]] = {}
     for key in in_order(entries):
         tests.setdefault(key.test, {})[key.name] = schema.entry_data(entries[key])
     text = _indented({"format": FORMAT, "tests": tests}, level=0) + "\n"
     return text.encode("utf-8", "backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def in_order(keys: Any) -> list[Key]:
+def in_order(keys: Iterable[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: (natural(key.test), natural(key.name)))
 
 
@@ -121,13 +181,14 @@ _ENTRY_LEVEL = 3
 _one_line = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def _indented(data: dict[str, Any], level: int) -> str:
+def _indented(data: Mapping[str, object], level: int) -> str:
     """A line for each of an entry's fields, and one for each module."""
 
-    def value(key: str, item: Any) -> str:
+    def value(key: str, item: object) -> str:
         is_open = level < _ENTRY_LEVEL or (level == _ENTRY_LEVEL and key == "modules")
-        is_object = isinstance(item, dict) and item
-        return _indented(item, level + 1) if is_open and is_object else _one_line(item)
+        if is_open and isinstance(item, dict) and item:
+            return _indented(item, level + 1)
+        return _one_line(item)
 
     margin = "  " * level
     lines = [f"{margin}  {_one_line(key)}: {value(key, item)}" for key, item in data.items()]

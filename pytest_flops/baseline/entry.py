@@ -2,67 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pytest_flops.baseline.figures import ALWAYS_RECORDED, RECORDED, WHOLE_MODEL_ONLY, public_name
+from pytest_flops.baseline.routing import Routing
+from pytest_flops.common.folding import folded
 from pytest_flops.costs.formulas import RULES_VERSION
-from pytest_flops.model.tree import Node, Tree, parent_path, path_depth
+from pytest_flops.model.quantities import PASSES, quantity_of
+from pytest_flops.model.tree import Tree, parent_path, path_depth, unnumbered
 
-PASSES = ("forward", "backward")
+# An entry with more modules and more lines than these sums the repeats that do not fold.
+_MANY_MODULES = 1000
+_MANY_LINES = 200
+_FEW_LINES = 8  # repeats that fold into this many lines are never summed
 
 
-class Line(NamedTuple):
-    """One module's FLOPs, its children's included. Backward is None if it was not counted."""
+@dataclass(frozen=True, slots=True)
+class Line:
+    """One module's figures, its children's included. Those that are 0 are left out."""
 
     kind: str
-    forward: int
-    backward: int | None
-    matmul_forward: int
-    matmul_backward: int | None
+    figures: Mapping[str, int]
+    sum_of: int = 0  # if the line adds up repeats, how many; its path then has `*` for numbers
 
-    def figure(self, which: str, matmul: bool = False) -> int:
-        if which == "total":
-            return sum(self.figure(one, matmul) for one in PASSES)
-        return getattr(self, f"matmul_{which}" if matmul else which) or 0
+    def __hash__(self) -> int:
+        return hash((self.kind, frozenset(self.figures.items())))
+
+    def __getitem__(self, name: str) -> int:
+        return self.figures.get(name, 0)
+
+    def parts(self, name: str) -> dict[str, int]:
+        """The figures for the parts of a split quantity, such as each dtype."""
+        prefix, figures = f"{name}.", sorted(self.figures.items())
+        return {key.removeprefix(prefix): n for key, n in figures if key.startswith(prefix)}
+
+    @property
+    def has_flops(self) -> bool:
+        return any(self[which] for which in PASSES)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The figures of one measurement, and the circumstances in which they were counted."""
+
     inputs: tuple[tuple[int, ...], ...]
     training: bool | None
-    params: int
     rules: int
     libraries: Mapping[str, str]
     reads_values: bool
     depth: int | None
     modules: Mapping[str, Line]
+    known: frozenset[str]  # the quantities that it has figures for
+    unknown: frozenset[str] = frozenset()  # those that were tracked, and could not be known
+    input_dtypes: tuple[str, ...] | None = None
+    routing: Routing | None = None
 
     @classmethod
-    def of(cls, tree: Tree) -> Entry:
-        def line(node: Node) -> Line:
-            whole, known = node.whole, tree.has_backward
-            return Line(
-                node.kind,
-                whole.get("forward", 0),
-                whole.get("backward", 0) if known else None,
-                whole.get("matmul_forward", 0),
-                whole.get("matmul_backward", 0) if known else None,
-            )
-
-        lines = {path: line(node) for path, node in tree.nodes.items()}
-        return cls(
+    def of(
+        cls, tree: Tree, track: Collection[str] | None = None, depth: int | None = None
+    ) -> Entry:
+        tracked = {
+            name
+            for name in RECORDED
+            if track is None or name in ALWAYS_RECORDED or public_name(name) in track
+        }
+        known = frozenset(filter(tree.is_known, tracked))
+        root = Line(tree.root.kind, _among(tree.root.whole, known))
+        in_modules = known - WHOLE_MODEL_ONLY
+        modules = {
+            path: Line(node.kind, figures)
+            for path, node in tree.nodes.items()
+            if path and (figures := _among(node.whole, in_modules))
+        }
+        entry = cls(
             inputs=tuple(tuple(map(int, spec.shape)) for spec in tree.arguments),
             training=tree.training,
-            params=tree.root.whole.get("params", 0),
             rules=RULES_VERSION,
             libraries=dict(tree.libraries),
             reads_values=tree.reads_values,
             depth=None,
-            modules={
-                path: item for path, item in lines.items() if not path or item.figure("total")
-            },
-        )
+            modules={"": root, **modules},
+            known=known,
+            unknown=frozenset(tracked - known),
+            input_dtypes=tuple(spec.dtype for spec in tree.arguments),
+            routing=Routing.of(tree),
+        ).down_to(depth)
+        return entry.summed(_too_varied(entry.modules))
 
     @property
     def root(self) -> Line:
@@ -70,7 +99,36 @@ class Entry:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return PASSES[:1] if self.root.backward is None else PASSES
+        return tuple(which for which in PASSES if which in self.known)
+
+    @property
+    def is_from_format_1(self) -> bool:
+        """Such an entry stays as it is when other tests move its file to a newer format."""
+        return self.input_dtypes is None
+
+    @functools.cached_property
+    def summed_patterns(self) -> frozenset[str]:
+        return frozenset(path for path, line in self.modules.items() if line.sum_of)
+
+    def figure(self, name: str) -> int | None:
+        """The whole model's figure, or None if the entry has none."""
+        return self.root[name] if quantity_of(name).name in self.known else None
+
+    def own(self, name: str) -> dict[str, int]:
+        """Each module's figure without those of its recorded children, where that leaves any."""
+        # What summed children leave of their parents is known only for all the parents together.
+        merged = {*self.summed_patterns, *map(parent_path, self.summed_patterns)}
+
+        def place(path: str) -> str:
+            return pattern if merged and (pattern := unnumbered(path)) in merged else path
+
+        own: Counter[str] = Counter()
+        for path, line in self.modules.items():
+            if figure := line[name]:
+                own[place(path)] += figure
+                if path:
+                    own[place(parent_path(path))] -= figure
+        return +own
 
     def down_to(self, depth: int | None) -> Entry:
         if depth is None or (self.depth is not None and self.depth <= depth):
@@ -78,20 +136,71 @@ class Entry:
         kept = {path: line for path, line in self.modules.items() if path_depth(path) <= depth}
         return replace(self, depth=int(depth), modules=kept)
 
-    def own(self, which: str, matmul: bool) -> dict[str, int]:
-        """Each module's figure without those of its recorded children."""
-        own = {path: line.figure(which, matmul) for path, line in self.modules.items()}
+    def narrowed(self, known: frozenset[str]) -> Entry:
+        """This entry with these of its quantities alone."""
+        if known == self.known:
+            return self
+        modules = {
+            path: replace(line, figures=figures)
+            for path, line in self.modules.items()
+            if (figures := _among(line.figures, known)) or not path
+        }
+        return replace(self, modules=modules, known=known)
+
+    def summed(self, patterns: Collection[str]) -> Entry:
+        """This entry with one line for the repeats, of the commonest class, of each pattern."""
+        wanted = set(patterns) - self.summed_patterns
+        if not wanted:
+            return self
+        repeats: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for path, line in self.modules.items():
-            if path and parent_path(path) in own:
-                own[parent_path(path)] -= line.figure(which, matmul)
-        return own
+            if (pattern := unnumbered(path)) in wanted:
+                repeats[pattern][line.kind].append(path)
+        modules = dict(self.modules)
+        for pattern, by_kind in repeats.items():
+            kind, paths = max(by_kind.items(), key=lambda item: (len(item[1]), item[0]))
+            figures: Counter[str] = Counter()
+            for path in paths:
+                figures.update(modules.pop(path).figures)
+            modules[pattern] = Line(kind, dict(figures), len(paths))
+        return replace(self, modules=modules)
 
 
-def at_one_depth(before: Entry, after: Entry) -> tuple[Entry, Entry]:
-    return before.down_to(after.depth), after.down_to(before.depth)
+def folded_lines(modules: Mapping[str, Line]) -> dict[str, Line]:
+    """One label for each run of equal siblings."""
+    equal = defaultdict(list)
+    for path, line in modules.items():
+        equal[line].append(path)
+    return {label: line for line, paths in equal.items() for label, _ in folded(paths)}
+
+
+def _among(figures: Mapping[str, int], quantities: Collection[str]) -> dict[str, int]:
+    return {
+        name: figure
+        for name, figure in figures.items()
+        if figure and (name in quantities or name.partition(".")[0] in quantities)
+    }
+
+
+def _too_varied(modules: Mapping[str, Line]) -> list[str]:
+    """The patterns of a large model's repeats that differ one by one, as routed experts do."""
+    if len(modules) <= _MANY_MODULES:
+        return []
+    repeats: dict[str, dict[str, Line]] = defaultdict(dict)
+    for path, line in modules.items():
+        repeats[unnumbered(path)][path] = line
+    lengths = Counter({pattern: len(folded_lines(lines)) for pattern, lines in repeats.items()})
+    total, chosen = lengths.total(), []
+    for pattern, length in lengths.most_common():
+        if total > _MANY_LINES and length > _FEW_LINES:
+            chosen.append(pattern)
+            total -= length - 1
+    return chosen
 
 
 class Key(NamedTuple):
+    """Which measurement of a test file an entry is for."""
+
     test: str  # its name within its file
     name: str  # of the measurement
 

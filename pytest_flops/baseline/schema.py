@@ -2,102 +2,232 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from pytest_flops.baseline.entry import Entry, Line
+from pytest_flops.baseline.entry import Entry, Line, folded_lines
+from pytest_flops.baseline.figures import ALWAYS_RECORDED, PASS_FIGURES, PROGRAM_OF, RECORDED
+from pytest_flops.baseline.routing import Routing
+from pytest_flops.common.checks import FLAG, Check, is_count, is_mapping_of, optional
+from pytest_flops.common.folding import unfolded
 from pytest_flops.common.text import natural
+from pytest_flops.model.quantities import QUANTITIES, quantity_of
 
+FORMAT = 2
+MOST_MODULES = 2_000_000  # in one entry, once its labels are unfolded
 _LARGEST = 10**60
-_LINE_KEYS = ("class", *Line._fields[1:])
+_FLAT = [name for name in RECORDED if name not in PASS_FIGURES]
+# An entry lists its figures with the flat ones first, and those that have parts after them.
+_WHOLE_MODEL = sorted(_FLAT, key=lambda name: "." in name or QUANTITIES[name].is_split)
+_IN_MODULES = [name for name in _WHOLE_MODEL if name not in ALWAYS_RECORDED]
 
 
 class Misshapen(ValueError):
     """Data that is valid JSON and no baseline. The message gives the place."""
 
 
-def entry_data(entry: Entry) -> dict[str, Any]:
+class RepeatedModule(Misshapen):
+    """Two lines of an entry stand for one module, as a merge can leave them."""
+
+
+def entry_data(entry: Entry, fold: bool = True) -> dict[str, object]:
+    lines = folded_lines(entry.modules) if fold else entry.modules
+    tracked = [name for name in _WHOLE_MODEL if name in entry.known or name in entry.unknown]
+    dtypes, routing = entry.input_dtypes, entry.routing
     return {
         "inputs": [list(shape) for shape in entry.inputs],
+        **({} if dtypes is None else {"input_dtypes": list(dtypes)}),
         "training": entry.training,
-        "params": entry.params,
+        **_nested(entry, entry.root, tracked),
         "rules": entry.rules,
         "libraries": dict(sorted(entry.libraries.items())),
         "reads_values": entry.reads_values,
+        **({} if routing is None else {"routing": routing._asdict()}),
         "depth": entry.depth,
         "modules": {
-            path: dict(zip(_LINE_KEYS, entry.modules[path], strict=True))
-            for path in sorted(entry.modules, key=natural)
+            label: _line_data(entry, lines[label], is_root=not label)
+            for label in sorted(lines, key=_by_first_path)
         },
     }
 
 
-def read_entry(data: Any, place: str = "the entry") -> Entry:
-    fields = checked(data, _ENTRY, place)
-    modules = {
-        path: Line(*checked(line, _LINE, f"{place} > modules > {path!r:.200}").values())
-        for path, line in fields["modules"].items()
+def _by_first_path(label: str) -> tuple[object, str]:
+    return natural(re.sub(r"\{([0-9]+)[0-9.,]*\}", r"\1", label)), label
+
+
+def _line_data(entry: Entry, line: Line, is_root: bool) -> dict[str, object]:
+    """The whole model's other figures stand above the modules, so its line omits them."""
+    others = (name for name in _IN_MODULES if line[name] != _default(line, name, entry.known))
+    return {
+        "class": line.kind,
+        **({"sum_of": line.sum_of} if line.sum_of else {}),
+        **_nested(entry, line, [*PASS_FIGURES, *(() if is_root else others)]),
     }
-    if "" not in modules:
+
+
+def _default(line: Line, name: str, known: Collection[str]) -> int:
+    """What a line means by omitting a figure: 0, or that one device does all of the work."""
+    return line[PROGRAM_OF[name]] if name in PROGRAM_OF and name in known else 0
+
+
+def _nested(entry: Entry, line: Line, names: Iterable[str]) -> dict[str, object]:
+    """Figures by name, with an object for each quantity that has parts."""
+    data: dict[str, object] = {}
+    parts: dict[str, dict[str, int | None]] = defaultdict(dict)
+    for name in names:
+        family, _, part = name.partition(".")
+        figure = None if name in entry.unknown and not line[name] else line[name]
+        if part:
+            parts[family][part] = figure
+            data[family] = parts[family]
+        elif QUANTITIES[name].is_split and figure is not None:
+            data[name] = line.parts(name)
+        else:
+            data[name] = figure
+    return data
+
+
+def read_entry(data: object, place: str = "the entry", version: int = FORMAT) -> Entry:
+    fields = checked(data, _ENTRY, place, _ENTRY_SINCE_2 if version > 1 else {})
+    if "" not in fields["modules"]:
         raise Misshapen(f'{place} > modules lacks the whole model\'s line, whose key is ""')
-    if len({figure is None for line in modules.values() for figure in line[2::2]}) > 1:
+    root = checked(fields["modules"][""], _LINE, f"{place} > modules > ''")
+    whole = dict(_flattened(root | fields))
+    known = frozenset(name for name in RECORDED if whole.get(name) is not None)
+    modules = {"": Line(root["class"], {name: n for name, n in whole.items() if n})}
+    counted = set()
+    for label, line_data in fields["modules"].items():
+        where = f"{place} > modules > {label!r:.200}"
+        line = checked(line_data, _LINE, where, _LINE_SINCE_2 if version > 1 else {})
+        counted |= {line[name] is None for name in PASS_FIGURES if QUANTITIES[name].needs_backward}
+        if label:
+            paths = _paths(label, MOST_MODULES - len(modules), where) if version > 1 else [label]
+            expected = len(modules) + len(paths)
+            modules.update(dict.fromkeys(paths, _line(line, known)))
+            if len(modules) < expected:
+                raise RepeatedModule(f"{where} stands for a module that has another line")
+    if len(counted) > 1:
         raise Misshapen(f"{place} > modules has some backward figures and lacks others")
-    fields.update(inputs=tuple(map(tuple, fields["inputs"])), modules=modules)
-    return Entry(**fields)
+    return Entry(
+        inputs=tuple(map(tuple, fields["inputs"])),
+        training=fields["training"],
+        rules=fields["rules"],
+        libraries=fields["libraries"],
+        reads_values=fields["reads_values"],
+        depth=fields["depth"],
+        modules=modules,
+        known=known,
+        unknown=frozenset(name for name, figure in whole.items() if figure is None),
+        input_dtypes=tuple(fields["input_dtypes"]) if "input_dtypes" in fields else None,
+        routing=Routing(**fields["routing"]) if "routing" in fields else None,
+    )
 
 
-Check = tuple[Callable[[Any], bool], str]
+def _paths(label: str, most: int, place: str) -> list[str]:
+    try:
+        return unfolded(label, most)
+    except ValueError as error:
+        raise Misshapen(f"{place} {error}") from None
 
 
-def checked(data: Any, checks: Mapping[str, Check], place: str) -> dict[str, Any]:
-    """An object with exactly these keys, in their order."""
-    as_object(data, place)
-    for key, (is_valid, expected) in checks.items():
-        if key not in data:
+def _line(data: Mapping[str, Any], known: Collection[str]) -> Line:
+    figures = {name: figure or 0 for name, figure in _flattened(data)}
+    given = Line(data["class"], figures)
+    defaults = {name: _default(given, name, known) for name in PROGRAM_OF}
+    nonzero = {name: figure for name, figure in (defaults | figures).items() if figure}
+    return Line(data["class"], nonzero, data.get("sum_of", 0))
+
+
+def _flattened(data: Mapping[str, Any]) -> Iterator[tuple[str, int | None]]:
+    """The figures among an object's checked members."""
+    for key, value in data.items():
+        if key in _FIGURES and isinstance(value, dict):
+            yield from ((f"{key}.{part}", figure) for part, figure in value.items())
+            if key in QUANTITIES:
+                yield key, sum(value.values())
+        elif key in _FIGURES:
+            yield key, value
+
+
+def checked(
+    data: object,
+    required: Mapping[str, Check],
+    place: str,
+    allowed: Mapping[str, Check] | None = None,
+) -> dict[str, Any]:
+    """An object with the required keys, and with no others than the allowed ones."""
+    members = as_object(data, place)
+    for key in required:
+        if key not in members:
             raise Misshapen(f"{place} lacks {key!r}")
-        if not is_valid(data[key]):
-            raise Misshapen(f"{place} > {key} is not {expected}")
-    if len(data) > len(checks):
-        raise Misshapen(f"{place} has the unknown key {min(data.keys() - checks.keys())!r:.200}")
-    return {key: data[key] for key in checks}
+    for key, value in members.items():
+        check = required.get(key) or (allowed or {}).get(key)
+        if check is None:
+            raise Misshapen(f"{place} has the unknown key {key!r:.200}")
+        if not check.is_valid(value):
+            raise Misshapen(f"{place} > {key} is not {check.expected}")
+    return members
 
 
-def as_object(data: Any, place: str) -> dict[str, Any]:
+def as_object(data: object, place: str) -> dict[str, object]:
     if not isinstance(data, dict):
         raise Misshapen(f"{place} is not an object")
     return data
 
 
-def _is_whole(value: Any) -> bool:
-    return type(value) is int and 0 <= value < _LARGEST
+def _is_whole(value: object) -> bool:
+    return is_count(value) and int(value) < _LARGEST
 
 
-def _are_shapes(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(shape, list) and all(map(_is_whole, shape)) for shape in value
-    )
+def _list_of(check: Check, expected: str) -> Check:
+    return Check(lambda value: isinstance(value, list) and all(map(check.is_valid, value)), expected)
 
 
-WHOLE: Check = (_is_whole, "a whole number of 0 or more")
-OBJECT: Check = (lambda value: isinstance(value, dict), "an object")
-_WHOLE_OR_NULL: Check = (lambda value: value is None or _is_whole(value), "a whole number or null")
-_LINE: dict[str, Check] = {
-    "class": (lambda value: isinstance(value, str), "a string"),
-    "forward": WHOLE,
-    "backward": _WHOLE_OR_NULL,
-    "matmul_forward": WHOLE,
-    "matmul_backward": _WHOLE_OR_NULL,
-}
-_ENTRY: dict[str, Check] = {
-    "inputs": (_are_shapes, "a list of shapes"),
-    "training": (lambda value: isinstance(value, bool | None), "true, false or null"),
-    "params": WHOLE,
-    "rules": WHOLE,
-    "libraries": (
-        lambda value: isinstance(value, dict) and all(isinstance(v, str) for v in value.values()),
-        "an object of version strings",
-    ),
-    "reads_values": (lambda value: isinstance(value, bool), "true or false"),
+def _object_of(check: Check, expected: str, keys: Collection[str] | None = None) -> Check:
+    def is_valid(value: object) -> bool:
+        has_keys = isinstance(value, dict) and (keys is None or value.keys() <= set(keys))
+        return has_keys and is_mapping_of(value, str, check.is_valid)
+
+    return Check(is_valid, expected)
+
+
+def _figure_check(family: str) -> Check:
+    if family not in QUANTITIES:
+        parts = [name.partition(".")[2] for name in RECORDED if quantity_of(name).family == family]
+        return _object_of(_WHOLE_OR_NULL, f"an object with {', '.join(parts)}", parts)
+    if QUANTITIES[family].is_split:
+        return optional(_object_of(_WHOLE, "an object of whole numbers, or null"))
+    is_certain = family in ALWAYS_RECORDED and not QUANTITIES[family].needs_backward
+    return _WHOLE if is_certain else _WHOLE_OR_NULL
+
+
+OBJECT = Check(lambda value: isinstance(value, dict), "an object")
+_TEXT = Check(lambda value: isinstance(value, str), "a string")
+_WHOLE = Check(_is_whole, "a whole number of 0 or more")
+_WHOLE_OR_NULL = Check(optional(_WHOLE).is_valid, "a whole number or null")
+_FIGURES = {family: _figure_check(family) for family in (QUANTITIES[n].family for n in RECORDED)}
+_FIGURES_SINCE_2 = {key: check for key, check in _FIGURES.items() if key not in ALWAYS_RECORDED}
+_LINE = {"class": _TEXT, **{name: _FIGURES[name] for name in PASS_FIGURES}}
+_LINE_SINCE_2 = {"sum_of": _WHOLE, **_FIGURES_SINCE_2}
+_ENTRY = {
+    "inputs": _list_of(_list_of(_WHOLE, "a shape"), "a list of shapes"),
+    "training": Check(optional(FLAG).is_valid, "true, false or null"),
+    "params": _WHOLE,
+    "rules": _WHOLE,
+    "libraries": _object_of(_TEXT, "an object of version strings"),
+    "reads_values": Check(FLAG.is_valid, "true or false"),
     "depth": _WHOLE_OR_NULL,
     "modules": OBJECT,
+}
+_ENTRY_SINCE_2 = {
+    "input_dtypes": _list_of(_TEXT, "a list of dtypes"),
+    "routing": Check(
+        lambda value: isinstance(value, dict)
+        and value.keys() == set(Routing._fields)
+        and all(map(_TEXT.is_valid, value.values())),
+        f"an object with the checksums {' and '.join(Routing._fields)}",
+    ),
+    **_FIGURES_SINCE_2,
 }

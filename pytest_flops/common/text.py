@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 
 PREFIXES = ("", "K", "M", "G", "T", "P", "E", "Z", "Y")
@@ -22,18 +22,32 @@ def rounded(amount: int | None) -> str:
     return f"{float(scaled):.{decimals}f} {PREFIXES[power]}"
 
 
-def told_apart(first: int | None, second: int | None) -> tuple[str, str]:
+def rounded_bytes(amount: int | None) -> str:
+    """At least three significant digits, in powers of 1024: `7.65 GiB`."""
+    if amount is None:
+        return "-"
+    power = min(max(abs(amount).bit_length() - 1, 0) // 10, len(PREFIXES) - 1)
+    if not power:
+        return f"{amount} B"
+    scaled = amount / 1024**power
+    decimals = 2 if abs(scaled) < 9.995 else 1 if abs(scaled) < 99.95 else 0
+    return f"{scaled:.{decimals}f} {PREFIXES[power]}iB"
+
+
+def rounded_pair(
+    first: int | None, second: int | None, spell: Callable[[int | None], str] = rounded
+) -> tuple[str, str]:
     """Two figures, rounded unless they would then look equal."""
-    if first != second and rounded(first) == rounded(second):
+    if first != second and spell(first) == spell(second):
         return f"{first:,}", f"{second:,}"
-    return rounded(first), rounded(second)
+    return spell(first), spell(second)
 
 
 def percent(share: Fraction) -> str:
     return f"{float(share * 100):.10g}%"
 
 
-def change(before: int | None, after: int | None, limit: Fraction = Fraction(0)) -> str:
+def percent_change(before: int | None, after: int | None, limit: Fraction = Fraction(0)) -> str:
     """`+8.4%`, with as many digits as it takes to differ from zero and from `limit`."""
     if before == after:
         return ""
@@ -57,42 +71,6 @@ def natural(text: str) -> tuple[list[str | tuple[int, str]], str]:
     """A sort key that puts `layers.2` before `layers.10`."""
     parts = re.split(r"([0-9]+)", text)
     return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)], text
-
-
-def folded(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
-    """Labels such as `layers.{0..5}.mlp`, each with exactly the paths that it stands for."""
-    groups = {tuple(re.split(r"([0-9]+)", path)): [path] for path in sorted(paths, key=natural)}
-    for position in range(max(map(len, groups), default=0) - 2, 0, -2):
-        siblings: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
-        for parts in groups:
-            is_index = position < len(parts) and _is_index(parts, position)
-            key = (*parts[:position], "*", *parts[position + 1 :]) if is_index else parts
-            siblings.setdefault(key, []).append(parts)
-        merged = {}
-        for members in siblings.values():
-            parts = members[0]
-            if len(members) > 1:
-                numbers = _ranges([member[position] for member in members])
-                parts = (*parts[:position], f"{{{numbers}}}", *parts[position + 1 :])
-            merged[parts] = [path for member in members for path in groups[member]]
-        groups = merged
-    return [("".join(parts), members) for parts, members in groups.items()]
-
-
-def _is_index(parts: Sequence[str], position: int) -> bool:
-    """`layers.3` and `Dense_3` number repeats; `fc1` and `fc2` are different layers."""
-    before = parts[position - 1]
-    return not before or before[-1] in "._" or parts[position + 1].startswith(".")
-
-
-def _ranges(numbers: list[str]) -> str:
-    runs: list[list[str]] = []
-    for number in numbers:
-        if runs and len(number) < 10 and number == str(int(runs[-1][-1][-9:]) + 1):
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else run[0] for run in runs)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

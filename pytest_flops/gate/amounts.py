@@ -1,4 +1,4 @@
-"""Ceilings and tolerances as people type them, read exactly."""
+"""Amounts and tolerances, read exactly as people type them and spelt as people read them."""
 
 from __future__ import annotations
 
@@ -8,40 +8,71 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
+from pytest_flops.common.checks import unusable
 from pytest_flops.common.errors import ArgumentError
+from pytest_flops.common.text import rounded, rounded_bytes, rounded_pair
+from pytest_flops.model.quantities import Unit, quantity_of
 
 _NUMBER = (
     r"(?P<number>(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+(?:_[0-9]+)*)(?:\.[0-9]*)?|\.[0-9]+)"
     r"(?P<exponent>e[+-]?[0-9]{1,2})?"
 )
-_AMOUNT = re.compile(
-    _NUMBER + r"\s*(?P<prefix>[kmgbtpez]?)\s*(?P<unit>flops?|macs?|params?|parameters?)?",
-    re.IGNORECASE,
-)
+_SUFFIXES = {
+    Unit.FLOPS: r"(?P<prefix>[kmgbtpez]?)\s*(?:flops?|(?P<macs>macs?))?",
+    Unit.BYTES: r"(?:(?P<prefix>[kmgtpez])(?P<binary>i)?)?\s*(?:b|bytes?)?",
+    Unit.PARAMETERS: r"(?P<prefix>[kmgbtpez]?)\s*(?:params?|parameters?)?",
+    Unit.CALLS: r"(?P<prefix>k?)\s*(?:calls?)?",
+}
+_EXAMPLES = {
+    Unit.FLOPS: "4.2e9, '4.2G' or '2.1 GMACs'",
+    Unit.BYTES: "'80 GiB', '12GB' or 1e9",
+    Unit.PARAMETERS: "124e6 or '124M'",
+    Unit.CALLS: "0 or 3",
+}
+_AMOUNTS = {
+    unit: re.compile(rf"{_NUMBER}\s*{suffix}", re.IGNORECASE) for unit, suffix in _SUFFIXES.items()
+}
 _SHARE = re.compile(_NUMBER + r"\s*(?P<percent>%?)", re.IGNORECASE)
-_THOUSANDS = {"": 0, "k": 1, "m": 2, "g": 3, "b": 3, "t": 4, "p": 5, "e": 6, "z": 7}
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "b": 3, "t": 4, "p": 5, "e": 6, "z": 7}
 _LONGEST_TEXT = 100
 
 
 class Amount(NamedTuple):
+    """A ceiling, in the unit of its quantity."""
+
     value: int
     is_matmul: bool = False  # given in MACs, which only products have
 
 
-def parse_amount(given: object, label: str, of_params: bool = False) -> Amount:
-    examples = "124e6 or '124M'" if of_params else "4.2e9, '4.2G' or '2.1 GMACs'"
-    advice = f"give an amount of 0 or more, such as {examples}"
-    if (number := _exact(given)) is not None:
-        return Amount(int(number))
-    if match := _matched(_AMOUNT, given):
-        unit = (match["unit"] or "").lower()
-        if not unit or unit.startswith("param") == of_params:
-            is_macs = unit.startswith("mac")
-            value = _number(match) * 1000 ** _THOUSANDS[match["prefix"].lower()]
-            return Amount(int(value * (2 if is_macs else 1)), is_macs)
+def parse_amount(given: object, label: str, unit: Unit = Unit.FLOPS) -> Amount:
+    number, is_macs = _exact(given), False
+    if match := _matched(_AMOUNTS[unit], given):
+        found = match.groupdict()
+        base, is_macs = 1024 if found.get("binary") else 1000, bool(found.get("macs"))
+        number = _number(match) * base ** _POWERS[(found["prefix"] or "").lower()]
+    if number is not None and (unit is not Unit.CALLS or number.denominator == 1):
+        return Amount(int(number * (2 if is_macs else 1)), is_macs)
+    expected = f"a number of {unit.value}, 0 or more, such as {_EXAMPLES[unit]}"
+    fitting = [other for other, pattern in _AMOUNTS.items() if _matched(pattern, given)]
+    if len(fitting) == 1 and fitting != [unit]:
+        problem = f"that is an amount of {fitting[0].value}. Give {expected}"
     elif isinstance(given, str) and "," in given:
-        advice = "a comma may only separate thousands, and decimals take a point: '4.2G'"
-    raise ArgumentError(f"{label}={given!r} cannot be used: {advice}.")
+        problem = "a comma may only separate thousands, and decimals take a point: '4.2G'"
+    else:
+        raise unusable(label, given, expected)
+    raise ArgumentError(f"{label}={given!r} cannot be used: {problem}.")
+
+
+def spelt(name: str, figure: int | None) -> str:
+    """A figure in the unit of its quantity."""
+    unit = quantity_of(name).unit
+    if unit is Unit.CALLS and figure is not None:
+        return f"{figure:,}"
+    return rounded_bytes(figure) if unit is Unit.BYTES else rounded(figure)
+
+
+def spelt_pair(name: str, first: int | None, second: int | None) -> tuple[str, str]:
+    return rounded_pair(first, second, lambda figure: spelt(name, figure))
 
 
 def parse_tolerance(given: object, label: str = "tolerance") -> Fraction:
@@ -51,9 +82,7 @@ def parse_tolerance(given: object, label: str = "tolerance") -> Fraction:
             return _number(match) / 100
         share = _number(match)
     if share is None:
-        raise ArgumentError(
-            f"{label}={given!r} cannot be used: give a share of 0 or more, such as 0.02 or '2%'."
-        )
+        raise unusable(label, given, "a share of 0 or more, such as 0.02 or '2%'")
     if share >= 1:
         raise ArgumentError(
             f"{label}={given!r} is ambiguous. For {given} percent write '{given}%' or "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import re
 from collections.abc import Callable, Mapping
@@ -9,26 +10,52 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from pytest_flops.common.checks import is_count
+from pytest_flops.baseline.figures import MATMUL_OF, PUBLIC_NAMES
+from pytest_flops.common.checks import COUNT, FLAG, Check, is_mapping_of, one_of, unusable
 from pytest_flops.common.errors import ArgumentError, reject_unknown
 from pytest_flops.gate.amounts import Amount, parse_amount, parse_tolerance
+from pytest_flops.model.quantities import (
+    COLLECTIVE_KINDS,
+    FLOP_FIGURES,
+    QUANTITIES,
+    Combination,
+    Unit,
+    quantity_of,
+)
+from pytest_flops.model.spec import dtype_name
 
-CEILINGS = ("forward", "backward", "total", "params")
+Ceilings = Mapping[str, Amount]  # by the name of a figure
+
+_DTYPE = re.compile(r"bool|bfloat16|(?:float|u?int|complex)(?:1|2|4|6|8|16|32|64|128)(?:_\w+)?")
+_SCALABLE = [name for name in PUBLIC_NAMES if name in QUANTITIES and not name.startswith("matmul")]
 
 
 @dataclass(frozen=True)
 class Budget:
-    forward: Amount | None = None
-    backward: Amount | None = None
-    total: Amount | None = None
-    params: Amount | None = None
-    modules: Mapping[str, Mapping[str, Amount]] = field(default_factory=dict)
+    """The limits and settings that hold for one measurement, once all its markers are merged."""
+
+    ceilings: Ceilings = field(default_factory=dict)
+    modules: Mapping[str, Ceilings] = field(default_factory=dict)  # by pattern
     tolerance: Fraction = Fraction(1, 100)
     metric: str = "all"
     baseline: bool = True
     depth: int | None = None
+    track: frozenset[str] | None = None  # None for every quantity
     allow_uncounted: frozenset[str] = frozenset()
-    max_order: Mapping[str, float] = field(default_factory=dict)
+    max_order: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by dim
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Budget:
+        """From what `parse_marker` and `parse_field` give, where None is a lifted limit."""
+        given = {key: value for key, value in fields.items() if value is not None}
+        ceilings = {}
+        for name in PUBLIC_NAMES:
+            ceilings.update(given.pop(name, {}))
+        return cls(ceilings, **given)
+
+    def held(self, name: str, in_macs: bool = False) -> str:
+        """The figure that a limit on `name` looks at: under the matmul metric, only its products."""
+        return MATMUL_OF.get(name, name) if in_macs or self.metric == "matmul" else name
 
     def allows(self, op: str) -> bool:
         """`mylib::foo` also goes by `mylib.foo`, `mylib.foo.default` and `foo`."""
@@ -40,9 +67,9 @@ class Budget:
 
 
 def parse_marker(
-    args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[str | None, dict[str, Any]]:
-    """The measurement that a marker is for, if it names one, and the fields of Budget it sets."""
+    args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> tuple[str | None, dict[str, object]]:
+    """The measurement that a marker is for, if it names one, and the fields that it sets."""
     if len(args) > 1 or (args and "forward" in kwargs):
         raise ArgumentError(
             "Only the forward ceiling may be given without its name, and only once: "
@@ -51,93 +78,132 @@ def parse_marker(
     given = {**dict(zip(["forward"], args, strict=False)), **kwargs}
     reject_unknown(given, [*_PARSERS, "name"], "an argument of flops_budget")
     name = given.pop("name", None)
-    if name is not None and not (isinstance(name, str) and name):
-        raise _unusable("name", name, "the name that .using(name=...) gives a measurement")
+    if not isinstance(name, str | None) or name == "":
+        raise unusable("name", name, "the name that .using(name=...) gives a measurement")
     # None lifts a limit that a wider marker set, and leaves a setting as it was.
-    lifted = {key: getattr(Budget(), key) for key in _LIMITS if given.get(key, ...) is None}
-    parsed = {
-        key: parse_field(key, value, key) for key, value in given.items() if value is not None
+    return name, {
+        key: None if value is None else parse_field(key, value, key)
+        for key, value in given.items()
+        if value is not None or key not in _SETTINGS
     }
-    return name, lifted | parsed
 
 
-def parse_field(key: str, value: Any, label: str) -> Any:
+def parse_field(key: str, value: object, label: str) -> object:
     return _PARSERS[key](value, label)
 
 
-def module_pattern(pattern: str) -> re.Pattern[str]:
-    """`*` stays within one segment of a path, and `**` stands for any number of segments."""
-    *leading, last = pattern.split(".")
-    parts = [r"(?:[^.]*\.)*" if part == "**" else _segment(part) + r"\." for part in leading]
-    return re.compile("".join(parts) + _segment(last), re.DOTALL)
+def _ceilings(name: str, value: object, label: str) -> Ceilings:
+    """One quantity's ceilings: on the whole of it, or on some of its parts."""
+    if name not in QUANTITIES:  # a family of FLOP figures, where one amount is for forward
+        if not isinstance(value, Mapping):
+            return {f"{name}.forward": parse_amount(value, label)}
+        reject_unknown(value, FLOP_FIGURES, f"a figure of {label}")
+    elif not (QUANTITIES[name].is_split and isinstance(value, Mapping)):
+        return {name: parse_amount(value, label, QUANTITIES[name].unit)}
+    if not value:
+        raise unusable(label, value, "an amount, or at least one part with its amount")
+    figures = {f"{name}.{_part(name, part, label)}": part for part in value}
+    return {
+        figure: parse_amount(value[part], f"{label}[{part!r}]", quantity_of(figure).unit)
+        for figure, part in figures.items()
+    }
 
 
-def _segment(part: str) -> str:
-    if part == "*":
-        return "[^.]+"
-    wildcards = {"*": "[^.]*", "**": ".*"}
-    return "".join(wildcards.get(piece, re.escape(piece)) for piece in re.split(r"(\*\*?)", part))
+def _part(name: str, part: object, label: str) -> str:
+    """A misspelt part would always be 0, and so a ceiling on it could never fail."""
+    if name not in QUANTITIES:
+        return str(part)
+    if QUANTITIES[name].unit is Unit.CALLS:
+        reject_unknown([str(part)], COLLECTIVE_KINDS, f"a kind of {label}")
+        return str(part)
+    if not _DTYPE.fullmatch(dtype := dtype_name(part)):
+        raise ArgumentError(
+            f"{part!r} in {label} is not a dtype. Give its full name, such as 'float32', "
+            "'bfloat16' or 'float8_e4m3fn'."
+        )
+    return dtype
 
 
-def _unusable(label: str, value: Any, expected: str) -> ArgumentError:
-    return ArgumentError(f"{label}={value!r} cannot be used: give {expected}.")
+def _modules(value: object, label: str) -> dict[str, Ceilings]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise unusable(label, value, "ceilings by path, such as {'layers.*.attn': '300M'}")
+    return {
+        pattern: _module_ceilings(given, f"{label}[{pattern!r}]") for pattern, given in value.items()
+    }
 
 
-def _checked(is_valid: Callable[[Any], bool], expected: str) -> Callable[[Any, str], Any]:
-    def parse(value: Any, label: str) -> Any:
-        if not is_valid(value):
-            raise _unusable(label, value, expected)
+def _module_ceilings(given: object, label: str) -> Ceilings:
+    if not isinstance(given, Mapping):
+        return _ceilings("forward", given, label)
+    if not given:
+        raise unusable(label, given, "an amount, or ceilings such as {'backward': '1G'}")
+    reject_unknown(given, PUBLIC_NAMES, f"a ceiling of {label}")
+    ceilings: dict[str, Amount] = {}
+    for name, value in given.items():
+        if name in QUANTITIES and QUANTITIES[name].combination is Combination.PEAK:
+            raise ArgumentError(
+                f"{label} cannot limit {name}, since only the whole model has it. Give "
+                f"{name}= to the marker itself, or limit this module's activation_bytes."
+            )
+        ceilings.update(_ceilings(name, value, f"{label}[{name!r}]"))
+    return ceilings
+
+
+def _names(value: object, label: str, expected: str) -> frozenset[str]:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(names, list | tuple | set | frozenset) and all(isinstance(n, str) for n in names):
+        return frozenset(names)
+    raise unusable(label, value, expected)
+
+
+def _tracked(value: object, label: str) -> frozenset[str]:
+    if value == "none":  # an ini key cannot hold an empty list
+        return frozenset()
+    names = _names(value, label, "the names of quantities, such as ['peak_bytes']")
+    reject_unknown(sorted(names), PUBLIC_NAMES, f"a quantity that {label} can name")
+    return names
+
+
+def _is_power(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0
+
+
+def _are_powers(value: object) -> bool:
+    return _is_power(value) or (is_mapping_of(value, str, _is_power) and bool(value))
+
+
+def _orders(value: object, label: str) -> dict[str, Mapping[str, float]]:
+    if not (isinstance(value, Mapping) and is_mapping_of(value, str, _are_powers)):
+        examples = "{'seq': 1} or {'seq': {'activation_bytes': 1}}"
+        raise unusable(label, value, f"powers of 0 or more by dim, such as {examples}")
+    orders = {}
+    for dim, powers in value.items():
+        orders[dim] = powers if isinstance(powers, Mapping) else {"forward": powers}
+        reject_unknown(orders[dim], _SCALABLE, f"a quantity that {label}[{dim!r}] can limit")
+    return orders
+
+
+def _as_given(check: Check) -> Callable[[object, str], object]:
+    def parse(value: object, label: str) -> object:
+        check.require(label, value)
         return value
 
     return parse
 
 
-def _modules(value: Any, label: str) -> dict[str, dict[str, Amount]]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise _unusable(label, value, "ceilings by path, such as {'layers.*.attn': '300M'}")
-    parsed = {}
-    for pattern, given in value.items():
-        where = f"{label}[{pattern!r}]"
-        ceilings = given if isinstance(given, Mapping) else {"forward": given}
-        if not ceilings:
-            raise _unusable(where, given, "an amount, or ceilings such as {'backward': '1G'}")
-        reject_unknown(ceilings, CEILINGS, f"a ceiling of {where}")
-        parsed[pattern] = {
-            which: parse_amount(amount, where, which == "params")
-            for which, amount in ceilings.items()
-        }
-    return parsed
-
-
-def _names(value: Any, label: str) -> frozenset[str]:
-    names = value.replace(",", " ").split() if isinstance(value, str) else value
-    is_list = isinstance(names, list | tuple | set | frozenset)
-    if not is_list or not all(isinstance(name, str) for name in names):
-        raise _unusable(label, value, "the names of operations, such as ['mylib::flash']")
-    return frozenset(names)
-
-
-def _are_orders(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(dim, str)
-        and isinstance(power, numbers.Real)
-        and not isinstance(power, bool)
-        and float(power) >= 0
-        for dim, power in value.items()
-    )
-
-
-_LIMITS = (*CEILINGS, "modules", "max_order", "depth", "allow_uncounted")
-_PARSERS: dict[str, Callable[[Any, str], Any]] = {
-    "forward": parse_amount,
-    "backward": parse_amount,
-    "total": parse_amount,
-    "params": lambda value, label: parse_amount(value, label, of_params=True),
-    "modules": _modules,
+_SETTINGS: dict[str, Callable[[object, str], object]] = {
     "tolerance": parse_tolerance,
-    "metric": _checked(lambda value: value in ("all", "matmul"), "'all' or 'matmul'"),
-    "baseline": _checked(lambda value: isinstance(value, bool), "True or False"),
-    "depth": _checked(is_count, "a whole number, 0 or more"),
-    "allow_uncounted": _names,
-    "max_order": _checked(_are_orders, "powers of 0 or more by dim, such as {'seq': 1}"),
+    "metric": _as_given(one_of("all", "matmul")),
+    "baseline": _as_given(FLAG),
+}
+_PARSERS: dict[str, Callable[[object, str], object]] = {
+    **{name: functools.partial(_ceilings, name) for name in PUBLIC_NAMES},
+    "modules": _modules,
+    **_SETTINGS,
+    "depth": _as_given(COUNT),
+    "track": _tracked,
+    "allow_uncounted": functools.partial(
+        _names, expected="the names of operations, such as ['mylib::flash']"
+    ),
+    "max_order": _orders,
 }

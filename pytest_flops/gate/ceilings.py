@@ -3,80 +3,96 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from pytest_flops.baseline.entry import Entry
+from pytest_flops.baseline.figures import figure_label, public_name
 from pytest_flops.common.errors import FlopsError, did_you_mean
-from pytest_flops.common.text import change, first_few, folded, rounded, told_apart
-from pytest_flops.gate import movers
-from pytest_flops.gate.amounts import Amount
-from pytest_flops.gate.budget import CEILINGS, Budget, module_pattern
-from pytest_flops.gate.findings import Finding, figure_name
+from pytest_flops.common.folding import folded
+from pytest_flops.common.text import percent_change
+from pytest_flops.gate.amounts import Amount, spelt, spelt_pair
+from pytest_flops.gate.attribution import largest_shares, named, table
+from pytest_flops.gate.budget import Budget
+from pytest_flops.gate.findings import Finding
+from pytest_flops.model.patterns import module_pattern
+from pytest_flops.model.quantities import FLOP_FIGURES, Combination, quantity_of
 from pytest_flops.model.tree import Node, Tree, Uncounted, module_label
 
-# (path, dim, matmul, own) -> the power at which that module's forward cost grows
-Order = Callable[[str, str, bool, bool], float]
+# (path, dim, which, matmul, own) -> the power at which that figure of that module grows
+Order = Callable[[str, str, str, bool, bool], float]
 
 
 def check(tree: Tree, budget: Budget, order: Order) -> list[Finding]:
     findings: list[Finding | None] = []
-    for which in CEILINGS:
-        if (ceiling := getattr(budget, which)) is not None:
-            findings.append(_not_counted(tree, which) or _over_whole(tree, budget, which, ceiling))
+    for name, ceiling in budget.ceilings.items():
+        findings.append(_not_known(tree, name) or _over_whole(tree, budget, name, ceiling))
     for pattern in budget.modules:
         findings.extend(_over_modules(tree, budget, pattern))
-    for dim in budget.max_order:
-        findings.append(_too_steep(tree, budget, dim, order))
+    for dim, limits in budget.max_order.items():
+        findings.extend(_too_steep(tree, budget, dim, name, order) for name in limits)
     findings.extend(_uncounted(tree, budget))
-    findings.extend(Finding(note, is_note=True) for note in tree.notes)
+    findings.extend(Finding(note, level="note") for note in tree.notes)
+    tracked = {
+        name: why for name, why in tree.unknown.items() if budget.track is None or name in budget.track
+    }
+    remarks = [*tree.remarks, *why_unknown(tracked)]
+    findings.extend(Finding(remark, level="remark") for remark in remarks)
     return list(filter(None, findings))
 
 
-def _figure(node: Node, which: str, matmul: bool) -> int:
-    return node.whole.get(which if which == "params" else "matmul_" * matmul + which, 0)
+def why_unknown(reasons: Mapping[str, str]) -> list[str]:
+    """A sentence for each reason, with the quantities that it leaves unknown."""
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return [
+        f"{', '.join(found)} {'are' if len(found) > 1 else 'is'} unknown: {reason}"
+        for reason, found in names.items()
+    ]
 
 
-def _not_counted(tree: Tree, which: str, of: str = "") -> Finding | None:
-    if tree.has_backward or which not in ("backward", "total"):
+def _not_known(tree: Tree, name: str, of: str = "") -> Finding | None:
+    quantity = quantity_of(name)
+    if reason := tree.unknown.get(quantity.family):
+        return Finding(f"{name}{of} has a ceiling, but it is unknown", [reason])
+    # Without a backward pass, a total or a recomputation has a figure, but not the one meant.
+    which = name.rpartition(".")[2]
+    needs_backward = quantity.needs_backward or (which in FLOP_FIGURES and which != "forward")
+    if tree.has_backward or not needs_backward:
         return None
     return Finding(
-        f"{which}{of} has a ceiling, but the backward pass was not counted",
-        ["Count it (outside no_grad, without backward=False), or limit forward alone."],
+        f"{name}{of} has a ceiling, but the backward pass was not counted",
+        ["Count it (outside no_grad, without backward=False), or remove this ceiling."],
     )
 
 
-def _over_whole(tree: Tree, budget: Budget, which: str, ceiling: Amount) -> Finding | None:
-    matmul = ceiling.is_matmul or budget.metric == "matmul"
-    figure = _figure(tree.root, which, matmul)
+def _over_whole(tree: Tree, budget: Budget, name: str, ceiling: Amount) -> Finding | None:
+    held = budget.held(name, ceiling.is_matmul)
+    figure = tree.figure(tree.root, held) or 0
     if figure <= ceiling.value:
         return None
-    if which == "params":
-        dearest = movers.share_table(which, _own_params(tree))
-    else:
-        dearest = movers.dearest_table(Entry.of(tree), which, matmul)
-    now, limit = told_apart(figure, ceiling.value)
-    excess = f" ({change(ceiling.value, figure)})" if ceiling.value else ""
+    now, limit = spelt_pair(held, figure, ceiling.value)
+    excess = f" ({percent_change(ceiling.value, figure)})" if ceiling.value else ""
+    advice = f"Make the model cheaper, or raise {public_name(name)}= in its flops_budget marker."
     return Finding(
-        f"{figure_name(which, matmul)} is {now}, over its ceiling of {limit}{excess}",
-        [*dearest, f"Make the model cheaper, or raise {which}= in its flops_budget marker."],
+        f"{figure_label(held)} is {now}, over its ceiling of {limit}{excess}",
+        [*largest_shares(tree, held), advice],
     )
 
 
-def _own_params(tree: Tree) -> dict[str, int]:
-    sizes: dict[str, int] = defaultdict(int)
-    seen = set()
-    for path, node in tree.nodes.items():
-        for weight, figures in node.weights.items():
-            size = figures["params"]
-            if size and weight not in seen:
-                seen.add(weight)
-                sizes[path] += size
-    return sizes
+def _matching(tree: Tree, pattern: str) -> list[Node]:
+    matches = module_pattern(pattern).fullmatch
+    paths = list(filter(matches, tree.nodes))
+    # In `*` or `**`, a wrapper's segment would stand for the wrapper, which the pattern left out.
+    aliases = [
+        path
+        for alias, path in tree.aliases.items()
+        if matches(alias) and (not paths or alias.rpartition(".")[2] == path.rpartition(".")[2])
+    ]
+    return [tree.nodes[path] for path in dict.fromkeys([*paths, *aliases]) if path in tree.nodes]
 
 
 def _over_modules(tree: Tree, budget: Budget, pattern: str) -> Iterator[Finding]:
-    matches = module_pattern(pattern).fullmatch
-    nodes = [node for path, node in tree.nodes.items() if matches(path)]
+    nodes = _matching(tree, pattern)
     if not nodes:
         advice = (
             "* stands for one segment of a path and ** for any; report.table() lists the paths."
@@ -84,40 +100,40 @@ def _over_modules(tree: Tree, budget: Budget, pattern: str) -> Iterator[Finding]
         guess = did_you_mean(pattern, tree.nodes)
         yield Finding(f"the pattern {pattern!r} in modules= matches no module.{guess}", [advice])
         return
-    for which, ceiling in budget.modules[pattern].items():
-        if finding := _not_counted(tree, which, f" of {pattern!r}"):
+    for name, ceiling in budget.modules[pattern].items():
+        if finding := _not_known(tree, name, f" of {pattern!r}"):
             yield finding
             continue
-        matmul = ceiling.is_matmul or budget.metric == "matmul"
+        held, limit = budget.held(name, ceiling.is_matmul), ceiling.value
         over = defaultdict(list)
         for node in nodes:
-            if (figure := _figure(node, which, matmul)) > ceiling.value:
+            if (figure := tree.figure(node, held) or 0) > limit:
                 over[figure].append(node.path)
         rows = [
-            (module_label(label), *told_apart(ceiling.value, figure), change(ceiling.value, figure))
+            (module_label(label), *spelt_pair(held, limit, figure), percent_change(limit, figure))
             for figure in sorted(over, reverse=True)
             for label, _ in folded(over[figure])
         ]
         if rows:
             yield Finding(
-                f"{figure_name(which, matmul)} of {pattern!r} is over its ceiling of "
-                f"{rounded(ceiling.value)}",
+                f"{figure_label(held)} of {pattern!r} is over its ceiling of {spelt(held, limit)}",
                 [
-                    *movers.table(("module", "ceiling", "each", "over"), rows),
+                    *table(("module", "ceiling", "each", "over"), rows),
                     "Make these cheaper, or raise their ceiling in the marker's modules=.",
                 ],
             )
 
 
-def _too_steep(tree: Tree, budget: Budget, dim: str, order: Order) -> Finding | None:
-    limit, matmul = budget.max_order[dim], budget.metric == "matmul"
+def _too_steep(tree: Tree, budget: Budget, dim: str, name: str, order: Order) -> Finding | None:
+    limit, held = budget.max_order[dim][name], budget.held(name)
+    has_modules = quantity_of(name).combination is not Combination.PEAK
     try:
-        whole = order("", dim, matmul, False)
+        whole = order("", dim, name, held != name, False)
         if whole <= limit:
             return None
         steep = defaultdict(list)
-        for path in tree.nodes:
-            if (power := order(path, dim, matmul, True)) > limit:
+        for path in tree.nodes if has_modules else ():
+            if (power := order(path, dim, name, held != name, True)) > limit:
                 steep[power].append(path)
     except FlopsError as error:
         return Finding(f"max_order cannot be checked for {dim!r}", str(error).splitlines())
@@ -126,12 +142,12 @@ def _too_steep(tree: Tree, budget: Budget, dim: str, order: Order) -> Finding | 
         for power in sorted(steep, reverse=True)
         for label, _ in folded(steep[power])
     ]
+    culprits = "these" if rows else "the model"
     return Finding(
-        f"{figure_name('forward', matmul)} grows with {dim} at order {whole}, "
-        f"over its max_order of {limit}",
+        f"{figure_label(held)} grows with {dim} at order {whole}, over its max_order of {limit}",
         [
-            *movers.table(("module", "order"), rows),
-            f"Make these scale better with {dim}, or raise max_order= in the marker.",
+            *table(("module", "order"), rows),
+            f"Make {culprits} scale better with {dim}, or raise max_order= in the marker.",
         ],
     )
 
@@ -142,13 +158,12 @@ def _uncounted(tree: Tree, budget: Budget) -> Iterator[Finding]:
         if not budget.allows(item.op):
             places[item._replace(module="")].append(item.module)
     for item, paths in places.items():
-        where = first_few([module_label(label) for label, _ in folded(paths)], 3)
-        headline = f"{item.op} in {where} was not counted: {item.reason}"
+        headline = f"{item.op} in {named(paths)} was not counted: {item.reason}"
         allow = f"@pytest.mark.flops_budget(allow_uncounted=[{item.op!r}])"
         if item.hidden:
             yield Finding(headline, [*_declaration(item), f"Or leave it uncounted: {allow}"])
         else:
-            yield Finding(headline, [f"To accept that: {allow}"], is_note=True)
+            yield Finding(headline, [f"To accept that: {allow}"], "note")
 
 
 def _declaration(item: Uncounted) -> list[str]:

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from pytest_flops.baseline.entry import PASSES, Entry, at_one_depth
-from pytest_flops.common.text import change, rounded, told_apart
-from pytest_flops.gate.comparison import differences_in_setting, upgrades
-from pytest_flops.gate.findings import Finding
-from pytest_flops.gate.movers import Mover, movers
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.common.text import percent_change
+from pytest_flops.gate.amounts import spelt, spelt_pair
+from pytest_flops.gate.attribution import ModuleChange
+from pytest_flops.gate.comparison import unrecorded
+from pytest_flops.gate.difference import (
+    Difference,
+    changed_dtypes,
+    differences_in_setting,
+    shown_quantities,
+    upgrades,
+)
 from pytest_flops.model.options import Options
+from pytest_flops.model.quantities import QUANTITIES
 
 STATUSES = ("changed", "new", "removed", "same", "unrecorded")
 
@@ -22,6 +29,8 @@ def title(test: str, name: str) -> str:
 
 @dataclass(frozen=True)
 class Change:
+    """A measurement's entry in a baseline and in a later count or baseline. Either may be None."""
+
     test: str
     name: str
     before: Entry | None
@@ -33,54 +42,85 @@ class Change:
         return title(self.test, self.name)
 
     @functools.cached_property
+    def difference(self) -> Difference | None:
+        return Difference(self.before, self.after) if self.before and self.after else None
+
+    @functools.cached_property
     def status(self) -> str:
         if not self.has_baseline:
             return "unrecorded"
-        if self.before is None or self.after is None:
+        if self.before is None or self.after is None or self.difference is None:
             return "new" if self.before is None else "removed"
-        before, after = at_one_depth(self.before, self.after)
-        is_same = (before.modules, before.params) == (after.modules, after.params)
-        return "same" if is_same and not any(differences_in_setting(before, after)) else "changed"
+        is_same = self.difference.before.modules == self.difference.after.modules
+        is_lost = not self.before.known.isdisjoint(self.after.unknown)
+        is_other_setting = any(differences_in_setting(self.before, self.after))
+        return "same" if is_same and not is_lost and not is_other_setting else "changed"
 
-    def figures(self, which: str) -> tuple[int | None, int | None]:
-        """Forward, backward or params, before and after."""
-        before, after = (
-            None if entry is None else getattr(entry if which == "params" else entry.root, which)
-            for entry in (self.before, self.after)
-        )
-        return before, after
+    @property
+    def quantities(self) -> list[str]:
+        return shown_quantities(*filter(None, (self.before, self.after)))
 
-    def described(self, which: str) -> str:
-        was, now = self.figures(which)
-        if self.before is None or self.after is None or was == now:
-            return rounded(was if now is None else now)
-        return f"{' -> '.join(told_apart(was, now))} ({change(was, now)})"
+    def figures(self, name: str) -> tuple[int | None, int | None]:
+        """The whole model's figure, before and after."""
+        was, now = (entry.figure(name) if entry else None for entry in (self.before, self.after))
+        return was, now
+
+    @functools.cached_property
+    def moved(self) -> list[str]:
+        """The whole model's figures that differ."""
+        difference = self.difference
+        return list(filter(difference.growth, difference.names)) if difference else []
+
+    def described(self, name: str) -> str:
+        """`8.21 G -> 8.90 G (+8.4%)`, or one figure if there is nothing to compare it with."""
+        if name in QUANTITIES and QUANTITIES[name].is_split:
+            entries = filter(None, (self.before, self.after))
+            if parts := sorted({part for entry in entries for part in entry.root.parts(name)}):
+                return ", ".join(f"{part} {self.described(f'{name}.{part}')}" for part in parts)
+        was, now = self.figures(name)
+        if was is not None and self.after is not None and name in self.after.unknown:
+            return f"{spelt(name, was)} -> unknown"
+        if was is None or now is None or was == now:
+            return spelt(name, was if now is None else now)
+        return f"{' -> '.join(spelt_pair(name, was, now))} ({percent_change(was, now)})"
+
+    def summary(self) -> str:
+        """What recording `after` changes, in one line."""
+        if self.before is None or self.after is None:
+            return ""
+        parts = []
+        for name in self.moved:
+            was, now = self.figures(name)
+            step = percent_change(was, now) if was else f"0 -> {spelt(name, now)}"
+            parts.append(f"{name} {step}")
+        parts += differences_in_setting(self.before, self.after)
+        if added := unrecorded(self.before, self.after):
+            parts.append(f"now records {', '.join(added)}")
+        # The reverse: what the new entry lacks, since it is untracked or unknown.
+        if lost := unrecorded(self.after, self.before):
+            parts.append(f"no longer records {', '.join(lost)}")
+        return ", ".join(parts) or ("only modules differ" if self.status == "changed" else "")
 
     def rank(self) -> tuple[int, float]:
         """Changes first, the largest leading; then what is new, removed and the same."""
-        pairs = [self.figures(which) for which in PASSES]
-        shares = [abs((now or 0) - was) / was for was, now in pairs if was and self.after]
+        pairs = map(self.figures, self.moved)
+        shares = [abs((now or 0) - was) / was if was else 1 for was, now in pairs]
         return STATUSES.index(self.status), -max(shares, default=0)
 
-    def movers(self, which: str) -> list[Mover]:
-        if self.before is None or self.after is None or None in self.figures(which):
-            return []
-        return movers(self.before, self.after, which, matmul=False)
+    def modules(self, name: str) -> list[ModuleChange]:
+        difference = self.difference
+        return difference.modules(name) if difference and difference.has(name) else []
 
     def remarks(self) -> list[str]:
+        """What else differs, beside the figures."""
         if self.before is None or self.after is None:
             return []
+        remarks = list(differences_in_setting(self.before, self.after))
+        if dtypes := changed_dtypes(self.before, self.after):
+            remarks.append(f"other input dtypes: {', '.join(map(' -> '.join, dtypes))}")
+        if lost := unrecorded(self.after, self.before):
+            remarks.append(f"no longer recorded: {', '.join(lost)}")
         versions = upgrades(self.before, self.after)
         if self.before.rules != self.after.rules:
             versions.append(f"counting rules {self.before.rules} -> {self.after.rules}")
-        recorded = [f"other versions: {', '.join(versions)}"] if versions else []
-        return [*differences_in_setting(self.before, self.after), *recorded]
-
-
-class Result(NamedTuple):
-    """A measurement of a test run."""
-
-    change: Change
-    document: dict[str, Any]  # as `Report.to_dict` gives it
-    findings: list[Finding]
-    has_failed: bool
+        return remarks + ([f"other versions: {', '.join(versions)}"] if versions else [])

@@ -1,61 +1,73 @@
-"""Holding a measurement against its baseline, in exact arithmetic."""
+"""Holding a measurement against its baseline."""
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from pytest_flops.baseline.entry import Entry, at_one_depth
-from pytest_flops.common.text import change, first_few, folded, percent, told_apart
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.baseline.figures import (
+    ALWAYS_RECORDED,
+    PROGRAM_OF,
+    RECORDED,
+    figure_label,
+    public_name,
+)
+from pytest_flops.common.text import first_few, percent_change, rounded_pair
+from pytest_flops.gate.attribution import (
+    ModuleChange,
+    change_table,
+    heaviest_operations,
+    peak_lines,
+)
 from pytest_flops.gate.budget import Budget
-from pytest_flops.gate.findings import Finding, figure_name
-from pytest_flops.gate.movers import change_table, movers
-from pytest_flops.model.tree import module_label, parent_path, unnumbered
-
-# A group must also grow by this share of what the tolerance allows the whole model.
-_GROUP_SHARE = Fraction(1, 10)
-_MOST_NAMED = 4
-
-Group = tuple[str, str]  # the path without its numbers, and the class name
+from pytest_flops.gate.causes import Cause, Excuse, causes, excuse
+from pytest_flops.gate.difference import Difference, differences_in_setting, upgrades
+from pytest_flops.gate.findings import Finding, Level
+from pytest_flops.gate.groups import Groups
+from pytest_flops.model.quantities import Combination, Unit, quantity_of
+from pytest_flops.model.tree import Tree
 
 
-def compare(before: Entry | None, after: Entry, budget: Budget) -> list[Finding]:
+def compare(before: Entry | None, after: Entry, budget: Budget, tree: Tree) -> list[Finding]:
+    """`after` is the entry of `tree`."""
     if before is None:
         return [Finding("there is no baseline for this measurement", asks_for_update=True)]
     findings = [Finding(text) for text in differences_in_setting(before, after)]
     # Figures from other inputs say little, unless the model changed with them.
-    if not findings or before.params != after.params:
-        findings.extend(_Comparison(*at_one_depth(before, after), budget).findings())
+    if not findings or before.figure("params") != after.figure("params"):
+        difference = Difference(before, after, budget.tolerance)
+        findings.extend(_Comparison(difference, budget, tree).findings())
+    findings.extend(_no_longer_known(before, after, tree))
     if any(not finding.is_note for finding in findings):
         findings.extend(map(Finding, _circumstances(before, after)))
     return [finding._replace(asks_for_update=True) for finding in findings]
 
 
-def differences_in_setting(before: Entry, after: Entry) -> Iterator[str]:
-    if before.inputs != after.inputs:
-        yield f"the input shapes differ from the baseline's: {_first_differences(before, after)}"
-    if before.training != after.training and None not in (before.training, after.training):
-        was, now = ("train" if entry.training else "eval" for entry in (before, after))
-        yield f"the model is in {now} mode, and the baseline was recorded in {was} mode"
-    if before.passes != after.passes:
-        was, now = (" and ".join(entry.passes) for entry in (before, after))
-        yield f"the counted passes differ: the baseline has {was}, and this count has {now}"
+def unrecorded(before: Entry | None, after: Entry) -> list[str]:
+    """The quantities that an update would add to the baseline's entry."""
+    if before is None:
+        return []
+    lacking = (name for name in RECORDED if name in after.known and name not in before.known)
+    return list(dict.fromkeys(public_name(name) for name in lacking if name not in ALWAYS_RECORDED))
 
 
-def _first_differences(before: Entry, after: Entry) -> str:
-    pairs = itertools.zip_longest(before.inputs, after.inputs, fillvalue="none")
-    changed = [f"{was} -> {now}" for was, now in pairs if was != now]
-    return first_few(changed, _MOST_NAMED)
-
-
-def upgrades(before: Entry, after: Entry) -> list[str]:
-    return [
-        f"{name} {version} -> {after.libraries[name]}"
-        for name, version in before.libraries.items()
-        if after.libraries.get(name, version) != version
-    ]
+def _no_longer_known(before: Entry, after: Entry, tree: Tree) -> Iterator[Finding]:
+    lost = defaultdict(list)
+    for name in RECORDED:
+        reason = tree.unknown.get(quantity_of(name).family)
+        if reason and name in before.known and name in after.unknown:
+            lost[reason].append(name)
+    for reason, names in lost.items():
+        # An unsharded model's baseline has no communication or share of the work to protect.
+        protects = any(before.root[name] != before.root[PROGRAM_OF.get(name, "")] for name in names)
+        listed = ", ".join(dict.fromkeys(map(public_name, names)))
+        yield Finding(
+            f"{listed} can no longer be checked: known in the baseline, and unknown now",
+            [reason],
+            "failure" if protects and not upgrades(before, after) else "note",
+        )
 
 
 def _circumstances(before: Entry, after: Entry) -> Iterator[str]:
@@ -64,108 +76,114 @@ def _circumstances(before: Entry, after: Entry) -> Iterator[str]:
             f"The baseline was recorded with version {before.rules} of pytest-flops' counting "
             f"rules and this is version {after.rules}, so the model may not have changed."
         )
-    if before.reads_values or after.reads_values:
+    if before.reads_values and after.reads_values:
         yield "This count depends on computed values: seed the weights and the inputs."
     if changed := upgrades(before, after):
         yield f"The libraries differ from the baseline's: {', '.join(changed)}."
 
 
+class _Movement(NamedTuple):
+    """A figure that moved too far, in words, with the modules behind it."""
+
+    name: str
+    sentences: Sequence[str]
+    rows: Sequence[ModuleChange]
+
+
 class _Comparison:
-    def __init__(self, before: Entry, after: Entry, budget: Budget) -> None:
-        self._before, self._after = before, after
-        self._tolerance = budget.tolerance
-        self._matmul = budget.metric == "matmul"
-        old, new = _groups(before), _groups(after)
-        self._groups = {group: (old[group], new[group]) for group in new if group in old}
+    """Sorts the figures that moved into one failure, and notes on those that are none."""
+
+    def __init__(self, difference: Difference, budget: Budget, tree: Tree) -> None:
+        self._difference, self._budget, self._tree = difference, budget, tree
+        self._groups = Groups(difference)
 
     def findings(self) -> Iterator[Finding]:
-        for which in min(self._before.passes, self._after.passes, key=len):
-            whole = self._whole_model(which)
-            if whole is not None:
-                yield whole
-            if whole is None or whole.is_note:
-                yield from self._grown_groups(which)
-        if self._before.passes == self._after.passes:
-            yield from self._vanished_backward()
-        if self._before.params != self._after.params:
-            was, now = told_apart(self._before.params, self._after.params)
-            yield Finding(f"the parameter count changed: {was} -> {now}", is_note=True)
+        difference = self._difference
+        grown, dropped = [], []
+        excused: dict[Excuse, list[str]] = defaultdict(list)
+        for name in self._moved():
+            has_grown = difference.growth(name) > 0
+            if (has_grown or name in ALWAYS_RECORDED) and (reason := excuse(difference, name)):
+                excused[reason].append(difference.sentence(name))
+            else:
+                (grown if has_grown else dropped).append(name)
+        failures = [*map(self._movement, grown), *self._grown_groups(grown)]
+        if failures:
+            yield self._failure(failures, dropped)
+        elif dropped:
+            # The strict gate has always asked for an update when a pass gets cheaper.
+            level: Level = "remark" if set(ALWAYS_RECORDED).isdisjoint(dropped) else "note"
+            headline, *details = self._lines(list(map(self._movement, dropped)))
+            yield Finding(headline, details, level)
+        for reason, (first, *others) in excused.items():
+            yield Finding(f"{first} {reason.text}", others, reason.level)
+        if difference.has("backward"):
+            yield from self._groups.vanished_backward()
+        if difference.growth("params"):
+            was, now = rounded_pair(*difference.figures("params"))
+            yield Finding(f"the parameter count changed: {was} -> {now}", level="note")
+        yield from self._groups.replaced_paths()
 
-    def _headline(self, subject: str, was: int, now: int) -> str:
-        figures = " -> ".join(told_apart(was, now))
-        limits = f"{change(was, now, self._tolerance)}, tolerance {percent(self._tolerance)}"
-        return f"{subject} {'grew' if now > was else 'dropped'} {figures} ({limits})"
+    def _moved(self) -> Iterator[str]:
+        """The whole model's figures that moved further than they may."""
+        difference = self._difference
+        for name in map(self._budget.held, difference.names):
+            quantity = quantity_of(name)
+            if quantity.is_split and quantity.unit is Unit.FLOPS:
+                # Its sum is held as the passes. Only a move between its dtypes is news.
+                shift = difference.shift(quantity.name, to_wider=True)
+                if shift and name == f"{quantity.name}.{shift.target}":
+                    yield name
+            elif name != "params" and not difference.is_steady(name):
+                yield name
 
-    def _whole_model(self, which: str) -> Finding | None:
-        old, new = self._before.root, self._after.root
-        was, now = old.figure(which, self._matmul), new.figure(which, self._matmul)
-        allowed = was * self._tolerance
-        if abs(now - was) <= allowed:
-            return None
-        headline = self._headline(figure_name(which, self._matmul), was, now)
-        changed = upgrades(self._before, self._after)
-        if changed and abs(new.figure(which, True) - old.figure(which, True)) <= allowed:
-            cause = f"outside matmul, with other library versions: {', '.join(changed)}"
-            return Finding(f"{headline} {cause}", is_note=True)
-        rows = movers(self._before, self._after, which, self._matmul)
-        table = change_table([row for row in rows if (row.growth > 0) == (now > was)])
-        return Finding(headline, table, is_note=now < was)
+    def _movement(self, name: str) -> _Movement:
+        difference = self._difference
+        return _Movement(name, [difference.sentence(name)], difference.modules_behind(name))
 
-    def _grown_groups(self, which: str) -> Iterator[Finding]:
-        least = self._before.root.figure(which, self._matmul) * self._tolerance * _GROUP_SHARE
-        grown = {}
-        for group, (old, new) in self._groups.items():
-            was = sum(self._before.modules[path].figure(which, True) for path in old)
-            now = sum(self._after.modules[path].figure(which, True) for path in new)
-            if now - was > max(was * self._tolerance, least):
-                grown[group] = was, now
-        above = {path for pattern, _ in grown for path in _ancestors(pattern)}
-        deepest = [group for group in grown if group[0] not in above]
-        if not deepest:
-            return
-        deepest.sort(key=lambda group: grown[group][0] - grown[group][1])
-        headlines = [
-            self._headline(f"{which} matmul of {self._label(group)}", *grown[group])
-            for group in deepest[:_MOST_NAMED]
-        ]
-        if len(deepest) > _MOST_NAMED:
-            headlines.append(f"and so did {len(deepest) - _MOST_NAMED} more groups of modules")
-        members = {path for group in deepest for side in self._groups[group] for path in side}
+    def _grown_groups(self, grown: Sequence[str]) -> Iterator[_Movement]:
+        for which in self._difference.before.passes:
+            if (held := self._budget.held(which)) not in grown:
+                sentences, rows = self._groups.growth(which, held)
+                if sentences:
+                    yield _Movement(held, sentences, rows)
 
-        def within(path: str) -> bool:
-            return not members.isdisjoint([path, *_ancestors(path)])
-
-        rows = movers(self._before, self._after, which, True, within)
-        table = change_table([row for row in rows if row.growth > 0])
-        yield Finding(headlines[0], [*headlines[1:], *table])
-
-    def _label(self, group: Group) -> str:
-        paths = self._groups[group][1]
-        return module_label(paths[0] if len(paths) == 1 else group[0])
-
-    def _vanished_backward(self) -> Iterator[Finding]:
-        vanished = set()
-        for old, new in self._groups.values():
-            had_none = {path for path in old if not self._before.modules[path].backward}
-            has_none = {path for path in new if not self._after.modules[path].backward}
-            if len(has_none) > len(had_none):  # else they may only be renumbered
-                vanished |= (has_none - had_none).intersection(old)
-        outermost = [path for path in vanished if vanished.isdisjoint(_ancestors(path))]
-        if outermost:
-            names = first_few([module_label(label) for label, _ in folded(outermost)], _MOST_NAMED)
-            yield Finding(
-                f"the backward pass of {names} vanished: frozen or detached?", is_note=True
+    def _failure(self, movements: list[_Movement], dropped: Sequence[str]) -> Finding:
+        found = causes(self._difference, [movement.name for movement in movements])
+        leading = self._budget.held(found[0].quantity) if found else None
+        movements.sort(key=lambda movement: (movement.name != leading, _rank(movement)))
+        lines = [cause.text for cause in found]
+        lines += self._lines(movements, found[0] if found else None)
+        if dropped:
+            steps = (
+                f"{figure_label(name)} {percent_change(*self._difference.figures(name))}"
+                for name in dropped
             )
+            lines.append(f"At the same time these dropped: {', '.join(steps)}.")
+        return Finding(lines[0], lines[1:])
+
+    def _lines(self, movements: Sequence[_Movement], cause: Cause | None = None) -> Iterator[str]:
+        """A table for the first figure. The others name their modules only if those differ."""
+        first, *others = movements
+        yield from first.sentences
+        yield from change_table(first.rows) or self._peak(first)
+        if cause is not None and cause.is_guess and first.rows:
+            if operations := heaviest_operations(self._tree, first.rows[0].paths):
+                yield f"  Most memory in {first.rows[0].label} goes to: {', '.join(operations)}."
+        shown = {path for row in first.rows for path in row.paths}
+        for movement in others:
+            *sentences, last = movement.sentences
+            is_news = movement.rows and shown.isdisjoint(movement.rows[0].paths)
+            where = first_few([row.label for row in movement.rows], 2)
+            yield from sentences
+            yield f"{last} in {where}" if is_news else last
+            yield from self._peak(movement)
+
+    def _peak(self, movement: _Movement) -> list[str]:
+        is_peak = quantity_of(movement.name).combination is Combination.PEAK
+        return peak_lines(self._tree) if is_peak else []
 
 
-def _groups(entry: Entry) -> dict[Group, list[str]]:
-    groups = defaultdict(list)
-    for path, line in entry.modules.items():
-        groups[unnumbered(path), line.kind if path else ""].append(path)
-    return groups
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while path:
-        path = parent_path(path)
-        yield path
+def _rank(movement: _Movement) -> tuple[bool, bool]:
+    """The passes come first, and a figure that no module explains comes last."""
+    return movement.name not in ALWAYS_RECORDED, not movement.rows

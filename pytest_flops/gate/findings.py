@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_flops.common.text import printable
 
+# A note fails the test only under --flops-strict, and a remark never does.
+Level = Literal["failure", "note", "remark"]
+
 
 class Finding(NamedTuple):
+    """One thing that is wrong with a measurement, or worth knowing about it."""
+
     headline: str
     details: Sequence[str] = ()
-    is_note: bool = False  # fails the test only under --flops-strict
+    level: Level = "failure"
     asks_for_update: bool = False
 
+    @property
+    def is_note(self) -> bool:
+        return self.level != "failure"
+
     def fails(self, strict: bool) -> bool:
-        return strict or not self.is_note
+        return self.level == "failure" or (strict and self.level == "note")
 
     def lines(self) -> list[str]:
         return [printable(line) for line in (self.headline, *self.details)]
-
-
-def figure_name(which: str, matmul: bool) -> str:
-    return f"{which} matmul" if matmul and which != "params" else which

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from pytest_flops.baseline.entry import PASSES
+from pytest_flops.baseline.figures import ALWAYS_RECORDED
 from pytest_flops.common.text import plural, printable
+from pytest_flops.gate.attribution import ModuleChange, change_table
 from pytest_flops.gate.change import STATUSES, Change
-from pytest_flops.gate.movers import change_table
+from pytest_flops.gate.findings import Finding
+from pytest_flops.model.quantities import PASSES, quantity_of
+from pytest_flops.render.document import Document
 
-FIGURES = (*PASSES, "params")
 _WORDS = {"same": "unchanged", "unrecorded": "without a baseline by choice"}
+
+
+class Result(NamedTuple):
+    """A measurement of a test run."""
+
+    change: Change
+    document: Document
+    findings: list[Finding]
+    has_failed: bool
 
 
 def overview(changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
@@ -32,14 +44,42 @@ def tally(changes: Sequence[Change], failed: int = 0) -> str:
     return f"{plural(len(changes), 'measurement')}: {', '.join(parts)}.{failures}"
 
 
+def noteworthy(change: Change) -> list[str]:
+    """The quantities to list: the passes, the parameters, and those that changed or are new."""
+    moved = {quantity_of(name).name for name in change.moved}
+    return [
+        name
+        for name in change.quantities
+        if name in ALWAYS_RECORDED
+        or name in moved
+        or (change.difference is None and any(change.figures(name)))
+    ]
+
+
+def explanations(change: Change) -> dict[str, list[ModuleChange]]:
+    """The modules behind each figure that moved, unless an earlier figure had the same ones."""
+    explained: dict[str, list[ModuleChange]] = {}
+    seen = set()
+    for name in dict.fromkeys([*PASSES, *change.moved]):
+        rows = change.modules(name)
+        labels = {row.label for row in rows}
+        if rows and (name in PASSES or not labels <= seen):
+            explained[name] = rows
+            seen |= labels
+    return explained
+
+
 def plain(changes: Sequence[Change]) -> str:
     lines = []
     for change in overview(changes)[0]:
         lines.append(f"{printable(change.title)}: {change.status}")
         lines.extend(f"  {printable(remark)}" for remark in change.remarks())
-        for which in FIGURES:
-            lines.append(f"  {which} {change.described(which)}")
-            if which in PASSES:
-                lines.extend(f"  {line}" for line in change_table(change.movers(which)))
+        explained = explanations(change)
+        for quantity in noteworthy(change):
+            lines.append(printable(f"  {quantity} {change.described(quantity)}"))
+            for name, rows in explained.items():
+                if quantity_of(name).name == quantity:
+                    heading = "module" if name == quantity else name
+                    lines.extend(f"  {line}" for line in change_table(rows, heading))
         lines.append("")
     return "\n".join([*lines, tally(changes)]) + "\n"

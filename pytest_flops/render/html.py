@@ -1,92 +1,97 @@
-"""A test run as one HTML page, with an icicle chart of each model. It needs no script."""
+"""A test run as one HTML page, with charts of each model. It needs no script."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any, NamedTuple
 
 import jinja2
 
-from pytest_flops.baseline.entry import PASSES, Entry
-from pytest_flops.common.text import change, printable, rounded, told_apart
-from pytest_flops.gate.change import Result
-from pytest_flops.gate.movers import MOST_ROWS
-from pytest_flops.model.tree import module_label, parent_path, path_depth
-from pytest_flops.render.changes import FIGURES, tally
-from pytest_flops.render.document import costly_modules, remarks
-
-_NARROWEST = 0.0005  # of the chart: under a pixel
-_SHADE_STEPS = (0.02, 0.2)  # growth at which a cell's colour deepens
-
-
-class Cell(NamedTuple):
-    label: str
-    tooltip: str
-    row: int
-    left: float
-    width: float
-    shade: str
+from pytest_flops.baseline.figures import RECORDED, WHOLE_MODEL_ONLY
+from pytest_flops.common.folding import folded
+from pytest_flops.common.text import printable, rounded_bytes
+from pytest_flops.gate.amounts import spelt
+from pytest_flops.gate.attribution import MOST_ROWS, peak_place
+from pytest_flops.model.quantities import PASSES, quantity_of
+from pytest_flops.model.tree import module_label
+from pytest_flops.render.changes import Result, tally
+from pytest_flops.render.charts import Cell, Icicle, Timeline
+from pytest_flops.render.document import Document, caveats, costly_modules, figure_in, figure_names
 
 
 def page(results: Sequence[Result]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters.update(printable=printable, rounded=rounded, module_label=module_label)
+    environment.filters.update(printable=printable, rounded_bytes=rounded_bytes)
     source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     failed = sum(result.has_failed for result in results)
     return environment.from_string(source).render(
         results=sorted(results, key=lambda result: (not result.has_failed, result.change.rank())),
         tally=tally([result.change for result in results], failed),
-        passes=PASSES,
-        figures=FIGURES,
+        charted=_charted([result.document for result in results]),
         most_rows=MOST_ROWS,
-        cells=lambda result, which: list(_cells(result, which)),
-        modules=lambda result: costly_modules(result.document, result.change.after.depth),
-        remarks=remarks,
+        whole_model=_whole_model,
+        figure_in=figure_in,
+        cells=_cells,
+        timeline=_timeline,
+        peak_place=peak_place,
+        caveats=_untold_caveats,
+        module_table=_module_table,
     )
 
 
-def _cells(result: Result, which: str) -> Iterator[Cell]:
-    whole = result.document[which]
-    free_from = {"": 0}  # where each module's next child starts
-    for path, module in result.document["modules"].items() if whole else ():
-        figure = module[which]
-        start = free_from[path] = free_from[parent_path(path)]
-        if path:
-            free_from[parent_path(path)] += figure
-        if figure >= whole * _NARROWEST:
-            was = _recorded(result.change.before, path, which)
-            yield Cell(
-                printable(path.rpartition(".")[2] or module["class"] or module_label(path)),
-                printable(_tooltip(path, module, was, figure, whole)),
-                path_depth(path),
-                100 * start / whole,
-                100 * figure / whole,
-                _shade(was, figure),
-            )
+def _charted(counts: Sequence[Document]) -> list[str]:
+    """The figures that the chart can show: the passes, and all that some module has."""
+    names = {name for count in counts for name in figure_names(count) if figure_in(count, name)}
+    by_module = sorted((names | set(PASSES)) - WHOLE_MODEL_ONLY)
+    return sorted(by_module, key=lambda name: RECORDED.index(quantity_of(name).name))
 
 
-def _recorded(baseline: Entry | None, path: str, which: str) -> int | None:
-    """None where the baseline says nothing, and 0 for a module that it lacks."""
-    if baseline is None or which not in baseline.passes:
+def _whole_model(result: Result) -> list[tuple[str, str, bool]]:
+    """Each figure's name, its text, and whether it changed. Untracked ones come from the count."""
+    change, count = result.change, result.document
+    names = dict.fromkeys([*figure_names(count), *change.moved])
+    return [
+        (name, change.described(name), True)
+        if name in change.moved
+        else (name, spelt(name, figure_in(count, name)), False)
+        for name in names
+    ]
+
+
+def _cells(result: Result, name: str) -> list[Cell]:
+    return list(Icicle(result.document, result.change.before, name).cells())
+
+
+def _timeline(result: Result) -> Timeline | None:
+    peak = result.document["peak"]
+    if peak is None or not peak["bytes"] or not peak["timeline"]:
         return None
-    if path_depth(path) > (math.inf if baseline.depth is None else baseline.depth):
-        return None
-    return baseline.modules[path].figure(which) if path in baseline.modules else 0
+    return Timeline.of(peak, result.change.figures("peak_bytes")[0])
 
 
-def _tooltip(path: str, module: dict[str, Any], was: int | None, now: int, whole: int) -> str:
-    kind = f" ({module['class']})" if module["class"] else ""
-    before, after = told_apart(was, now)
-    growth = "" if was in (None, now) else f"; baseline {before} ({change(was, now)})"
-    return f"{module_label(path)}{kind}: {after}, {now / whole:.1%} of the pass{growth}"
+def _untold_caveats(result: Result) -> list[str]:
+    told = {finding.headline.replace(" was not counted", "", 1) for finding in result.findings}
+    return [
+        text for text in caveats(result.document) if text.removeprefix("Not counted: ") not in told
+    ]
 
 
-def _shade(was: int | None, now: int) -> str:
-    if was is None or was == now:
-        return "unknown" if was is None else "same"
-    step = sum(abs(now - was) > was * share for share in _SHADE_STEPS)
-    return f"{'grew' if now > was else 'dropped'}-{step}"
+def _module_table(result: Result) -> list[Sequence[str]]:
+    """The headings, then a row for each run of equal modules."""
+    count, entry = result.document, result.change.after
+    names = [name for name in figure_names(count) if figure_in(count["modules"][""], name)]
+    modules = dict(costly_modules(count, entry.depth if entry else None))
+    equal = defaultdict(list)
+    for path, module in modules.items():
+        figures = tuple(figure_in(module, name) for name in names)
+        equal[module["class"], module["calls"], figures].append(path)
+    position = {path: index for index, path in enumerate(modules)}
+    rows = {
+        position[paths[0]]: (module_label(label), kind, str(calls or ""), *map(spelt, names, figures))
+        for (kind, calls, figures), members in equal.items()
+        for label, paths in folded(members)
+    }
+    return [("module", "class", "calls", *names), *(rows[index] for index in sorted(rows))]

@@ -5,61 +5,102 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_flops.baseline.entry import PASSES
+from pytest_flops.baseline.figures import ALWAYS_RECORDED, RECORDED
 from pytest_flops.common.text import printable
-from pytest_flops.gate.change import Change, Result
-from pytest_flops.gate.movers import MOST_ROWS
-from pytest_flops.render.changes import FIGURES, overview, tally
+from pytest_flops.gate.attribution import MOST_ROWS
+from pytest_flops.gate.change import Change
+from pytest_flops.render.changes import Result, explanations, overview, tally
 
-_MOST_EXPLAINED = 25  # a comment on a pull request holds 65,536 characters
+# A comment on a pull request holds 65,536 characters, and a step's summary holds more.
+LARGEST_REPORT = 65_000  # bytes
+_MOST_EXPLAINED = 25
+_LONGEST_NAME = 300
+_LONGEST_SENTENCE = 1000
 
 
 def markdown(changes: Sequence[Change], results: Sequence[Result] = ()) -> str:
+    """The whole report if it fits, and otherwise as much of its most important rows as does."""
     moved, still = overview(changes)
-    blocks = ["## FLOPs", tally(changes, sum(result.has_failed for result in results))]
-    if moved:
-        blocks.append(_measurements(moved))
-    explained = [change for change in moved if change.status == "changed"]
-    for change in explained[:_MOST_EXPLAINED]:
-        blocks.extend(_explanation(change))
-    if listed := [line for result in results for line in _findings(result)]:
-        blocks += ["### Findings", "\n".join(listed)]
-    if still:
-        summary = f"<details><summary>{len(still)} without a change</summary>"
-        blocks += [summary, _measurements(still), "</details>"]
-    return "\n\n".join(blocks) + "\n"
+    heading = ["## FLOPs", tally(changes, sum(result.has_failed for result in results))]
+    findings = _findings(results)
+    most = min(max(len(changes), len(findings)), LARGEST_REPORT // 30)  # no row is shorter
+    while True:
+        blocks = [*heading, *_moved(moved, most)]
+        if findings:
+            blocks += ["### Findings", "\n".join(findings[:most]), *_left_out(len(findings) - most)]
+        if still:
+            # These give way first, since they have nothing to review.
+            room = max(most - len(moved), 0)
+            summary = f"<details><summary>{len(still)} without a change</summary>"
+            blocks += [summary, *_measurements(still, room), "</details>"]
+        text = "\n\n".join(blocks) + "\n"
+        if len(text.encode("utf-8", "backslashreplace")) <= LARGEST_REPORT or not most:
+            return text
+        most = most * 3 // 4
 
 
-def _measurements(changes: Iterable[Change]) -> str:
-    rows = [
-        (_code(change.title), change.status, *map(change.described, FIGURES)) for change in changes
-    ]
-    return _table(("test", "status", *FIGURES), rows, text_columns=2)
+def _left_out(number: int) -> list[str]:
+    advice = "The HTML and JSON reports, and `diff` without `--markdown`, have no limit."
+    return [f"{number} more did not fit. {advice}"] if number > 0 else []
+
+
+def _moved(changes: Sequence[Change], most: int) -> Iterator[str]:
+    yield from _measurements(changes, most)
+    explained = [change for change in changes if change.status == "changed"]
+    for change in explained[: min(most, _MOST_EXPLAINED)]:
+        yield from _explanation(change)
+
+
+def _measurements(changes: Sequence[Change], most: int) -> Iterator[str]:
+    shown = changes[:most]
+    if shown:
+        present = {name for change in shown for name in change.quantities}
+        columns = [
+            name
+            for name in RECORDED
+            if name in present
+            and (name in ALWAYS_RECORDED or any(any(change.figures(name)) for change in shown))
+        ]
+        rows = [
+            (_code(change.title), change.status, *(_text(change.described(n)) for n in columns))
+            for change in shown
+        ]
+        yield _table(("test", "status", *columns), rows, text_columns=2)
+        if zero := [f"`{name}`" for name in RECORDED if name in present and name not in columns]:
+            yield f"These are 0 throughout: {', '.join(zero)}."
+    yield from _left_out(len(changes) - most)
 
 
 def _explanation(change: Change) -> Iterator[str]:
     rows = []
-    for which in PASSES:
-        movers = change.movers(which)
-        rows += [(_code(row.label), which, *row.cells()) for row in movers[:MOST_ROWS]]
-        if len(movers) > MOST_ROWS:
-            rows.append((f"and {len(movers) - MOST_ROWS} more", which, "", "", ""))
+    for name, modules in explanations(change).items():
+        rows += [(_code(row.label), _text(name), *row.cells()) for row in modules[:MOST_ROWS]]
+        if len(modules) > MOST_ROWS:
+            rows.append((f"and {len(modules) - MOST_ROWS} more", _text(name), "", "", ""))
     remarks = [f"- {_text(remark)}" for remark in change.remarks()]
     if rows or remarks:
         yield f"### {_code(change.title)}"
     if remarks:
         yield "\n".join(remarks)
     if rows:
-        yield _table(("module", "pass", "before", "after", "change"), rows, text_columns=2)
+        yield _table(("module", "quantity", "before", "after", "change"), rows, text_columns=2)
 
 
-def _findings(result: Result) -> Iterator[str]:
-    title = _code(result.change.title)
-    for finding in result.findings:
-        yield f"- {title}: {'note' if finding.is_note else '**failed**'}: {_text(finding.headline)}"
-    if not result.findings:  # what the marker allows is still missing from the figures
+def _findings(results: Sequence[Result]) -> list[str]:
+    """Failures first, so that they are the last to be left out."""
+    failures, notes = [], []
+    for result in results:
+        title = _code(result.change.title)
+        for finding in result.findings:
+            if finding.is_note:
+                notes.append(f"- {title}: note: {_text(finding.headline)}")
+            else:
+                failures.append(f"- {title}: **failed**: {_text(finding.headline)}")
+        told = " ".join(finding.headline for finding in result.findings)
         for op in dict.fromkeys(item["op"] for item in result.document["uncounted"]):
-            yield f"- {title}: leaves out {_code(op)}"
+            if f"{op} in " not in told:  # what the marker allows is still missing from the figures
+                notes.append(f"- {title}: leaves out {_code(op)}")
+    return [*failures, *notes]
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
@@ -70,6 +111,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns:
 def _code(name: str) -> str:
     """In a code span nothing is markup, a link or a mention. A few characters would end it."""
     name = printable(name)
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2]}...{name[-_LONGEST_NAME // 2 :]}"
     if re.search(r"[`|<>&\\]|\]\(|^ | $", name):
         return f"<code>{_entities(name, r'[^A-Za-z0-9 ]')}</code>"
     return f"`{name}`"
@@ -77,7 +120,7 @@ def _code(name: str) -> str:
 
 def _text(sentence: str) -> str:
     """Our own words around users' names: any word that could be markup becomes code."""
-    words = printable(sentence).split(" ")
+    words = printable(sentence)[:_LONGEST_SENTENCE].split(" ")
     is_plain = re.compile(r"->|[(+-]*[A-Za-z0-9%,'?-]*(?:[0-9.,]*[0-9]%?)?[).,:]*").fullmatch
     return " ".join(word if is_plain(word) else _code(word) for word in words)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
-from pytest_flops.baseline.entry import PASSES
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.baseline.figures import MATMUL_OF
 from pytest_flops.baseline.schema import entry_data
 from pytest_flops.common.text import printable
-from pytest_flops.gate.change import Result
+from pytest_flops.gate.difference import shown_figures
+from pytest_flops.render.changes import Result, noteworthy
 from pytest_flops.render.markdown import markdown
 
 JSON_FORMAT = 1
@@ -38,13 +39,13 @@ def tables(results: Sequence[Result], width: int) -> str:
         lines = [printable(change.title), table(document, depth, width)]
         if change.status == "changed":
             lines.extend(
-                f"{which} against the baseline: {change.described(which)}" for which in PASSES
+                printable(f"{name} against the baseline: {change.described(name)}") for name in noteworthy(change)
             )
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)
 
 
-def _measurement(result: Result) -> dict[str, Any]:
+def _measurement(result: Result) -> dict[str, object]:
     change = result.change
     return {
         "test": change.test,
@@ -56,5 +57,14 @@ def _measurement(result: Result) -> dict[str, Any]:
             for finding in result.findings
         ],
         "count": result.document,
-        "baseline": change.before and entry_data(change.before),
+        "baseline": change.before and entry_data(change.before, fold=False),
     }
+
+
+def properties(entry: Entry) -> dict[str, int]:
+    """The whole model's figures, by the names that they have in JUnit XML."""
+    figures = {name: entry.root[name] for name in shown_figures(entry)}
+    products = {which: entry.root[MATMUL_OF[which]] for which in entry.passes}
+    figures["total"] = sum(entry.root[which] for which in entry.passes)
+    products["total"] = sum(products.values())
+    return figures | {f"matmul.{which}": figure for which, figure in products.items()}

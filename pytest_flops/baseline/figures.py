@@ -1,0 +1,55 @@
+"""Which quantities a baseline records, and how the FLOP figures relate to each other."""
+
+from __future__ import annotations
+
+import itertools
+
+from pytest_flops.model.quantities import FLOP_FIGURES, PASSES, QUANTITIES, Combination, flops_name
+
+_BOTH = (False, True)
+# Each FLOP figure's counterpart for matrix products alone, and for the whole program.
+MATMUL_OF = {
+    flops_name(which, False, each): flops_name(which, True, each)
+    for which, each in itertools.product(FLOP_FIGURES, _BOTH)
+}
+PROGRAM_OF = {
+    flops_name(which, matmul, True): flops_name(which, matmul)
+    for which, matmul in itertools.product(FLOP_FIGURES, _BOTH)
+}
+
+# Every entry has these, in any format and whatever the marker tracks.
+PASS_FIGURES = tuple(flops_name(which, matmul) for matmul in _BOTH for which in PASSES)
+ALWAYS_RECORDED = (*PASS_FIGURES, "params")
+
+# A total follows from its passes, and one device's recomputation is part of its backward pass.
+_IMPLIED = {
+    flops_name(which, matmul, each)
+    for which, each in (("total", False), ("total", True), ("recompute", True))
+    for matmul in _BOTH
+}
+RECORDED = (
+    *ALWAYS_RECORDED,
+    *(name for name in QUANTITIES if name not in ALWAYS_RECORDED and name not in _IMPLIED),
+)
+# Modules' lines have only what it takes to say where a figure grew.
+WHOLE_MODEL_ONLY = frozenset(
+    {"params", *(name for name in RECORDED if QUANTITIES[name].combination is Combination.PEAK)}
+)
+_WITH_OTHER_WORK = {matmul: name for name, matmul in MATMUL_OF.items()}
+
+
+def public_name(name: str) -> str:
+    """What the marker calls a figure: `recompute` for `matmul_recompute`."""
+    return _WITH_OTHER_WORK.get(name, name).partition(".")[0]
+
+
+def is_matmul_part(name: str) -> bool:
+    return name in _WITH_OTHER_WORK
+
+
+def figure_label(name: str) -> str:
+    """What messages call a figure: `forward matmul` for `matmul_forward`."""
+    return f"{_WITH_OTHER_WORK[name]} matmul" if is_matmul_part(name) else name
+
+
+PUBLIC_NAMES = tuple(dict.fromkeys(map(public_name, (*FLOP_FIGURES, *RECORDED))))

@@ -1,0 +1,58 @@
+"""Format 1 entries in today's terms. They spell some paths and list some inputs differently."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_flops.baseline.entry import Entry, Line
+from pytest_flops.model.tree import Tree, join_path, parent_path, path_depth, unnumbered
+
+# The attributes under which PyTorch's wrappers hold a module. Paths no longer have them.
+_WRAPPED = frozenset({"module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def in_current_terms(entry: Entry, tree: Tree) -> Entry:
+    """The entry as it would be recorded today, as far as this count of its model can tell."""
+    if not entry.is_from_format_1:
+        return entry
+    with_state = tree.arguments_with_state
+    if with_state is not None and entry.inputs == tuple(spec.shape for spec in with_state):
+        entry = replace(entry, inputs=tuple(tuple(map(int, spec.shape)) for spec in tree.arguments))
+    return _respelled(entry, tree.aliases.get) if tree.aliases else entry
+
+
+def without_wrappers(entry: Entry, other: Entry) -> Entry:
+    """The entry without the segments of wrappers, for when no count gives their spellings."""
+    if not entry.is_from_format_1:
+        return entry
+    suspects = [path for path in entry.modules if path.rpartition(".")[2] in _WRAPPED]
+    if not suspects:
+        return entry
+    children = Counter(parent_path(path) for path in entry.modules if path)
+    patterns = set(map(unnumbered, other.modules))
+    spellings = {"": ""}
+    for path in sorted(entry.modules.keys() - {""}, key=path_depth):
+        parent, _, segment = path.rpartition(".")
+        above = spellings.get(parent, parent)
+        kept = join_path(above, segment)
+        is_wrapped = segment in _WRAPPED and children[parent] == 1
+        is_users = not patterns.isdisjoint([unnumbered(kept), unnumbered(path)])
+        spellings[path] = above if is_wrapped and not is_users else kept
+    return _respelled(entry, spellings.get)
+
+
+def _respelled(entry: Entry, spelling: Callable[[str], str | None]) -> Entry:
+    """A wrapper and its module become one line: the wrapper's figures, and the module's class."""
+    modules: dict[str, Line] = {}
+    lost_levels = 0
+    for path in sorted(entry.modules, key=path_depth):
+        line, new_path = entry.modules[path], spelling(path)
+        new_path = path if new_path is None else new_path
+        modules[new_path] = replace(modules.get(new_path, line), kind=line.kind)
+        lost_levels = max(lost_levels, path_depth(path) - path_depth(new_path))
+    if entry.depth is None or not lost_levels:
+        return replace(entry, modules=modules)
+    # Wrappers used up some of the recorded depth, and nothing is known of what lay below it.
+    return replace(entry, modules=modules, depth=None).down_to(entry.depth - lost_levels)

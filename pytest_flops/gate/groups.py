@@ -1,0 +1,117 @@
+"""The rules that look at groups of modules, which the whole model's figures can hide.
+
+A group is the modules of one class whose paths differ only in their numbers.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from fractions import Fraction
+
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.baseline.figures import MATMUL_OF, figure_label
+from pytest_flops.common.text import first_few
+from pytest_flops.gate.attribution import MOST_NAMED, ModuleChange, ancestors, module_changes, named
+from pytest_flops.gate.difference import Difference
+from pytest_flops.gate.findings import Finding
+from pytest_flops.model.tree import module_label, unnumbered
+
+# A group must also grow by this share of what the tolerance allows the whole model.
+_GROUP_SHARE = Fraction(1, 10)
+
+Group = tuple[str, str]  # the path without its numbers, and the class name
+
+
+class Groups:
+    """The groups that do work in both entries. One that is new or gone counts in its parent."""
+
+    def __init__(self, difference: Difference) -> None:
+        self._difference = difference
+        self._before, self._after = difference.before, difference.after
+        self._old, self._new = _groups(self._before), _groups(self._after)
+        self._shared = [group for group in self._new if group in self._old]
+
+    def growth(self, which: str, held: str) -> tuple[list[str], list[ModuleChange]]:
+        """A sentence for each deepest group whose products grew, and the modules behind them."""
+        name, tolerance = MATMUL_OF[which], self._difference.tolerance
+        least = self._difference.allowed(held) * _GROUP_SHARE
+        grown = {}
+        for group in self._shared:
+            was = sum(self._before.modules[path][name] for path in self._old[group])
+            now = sum(self._after.modules[path][name] for path in self._new[group])
+            if now - was > max(was * tolerance, least):
+                grown[group] = was, now
+        above = {path for pattern, _ in grown for path in ancestors(pattern)}
+        deepest = [group for group in grown if group[0] not in above]
+        if not deepest:
+            return [], []
+        deepest.sort(key=lambda group: grown[group][0] - grown[group][1])
+        sentences = [
+            self._difference.sentence(
+                name, f"{figure_label(name)} of {self._label(group)}", grown[group]
+            )
+            for group in deepest[:MOST_NAMED]
+        ]
+        if len(deepest) > MOST_NAMED:
+            sentences.append(f"and so did {len(deepest) - MOST_NAMED} more groups of modules")
+        members = {path for group in deepest for path in (*self._old[group], *self._new[group])}
+        members |= {pattern for pattern, _ in deepest} & self._after.summed_patterns
+
+        def within(path: str) -> bool:
+            lineage = [path, *ancestors(path)]
+            return not members.isdisjoint([*lineage, *map(unnumbered, lineage)])
+
+        rows = module_changes(self._before, self._after, name, within)
+        return sentences, [row for row in rows if row.growth > 0]
+
+    def _label(self, group: Group) -> str:
+        paths = self._new[group]
+        return module_label(paths[0] if len(paths) == 1 else group[0])
+
+    def vanished_backward(self) -> Iterator[Finding]:
+        vanished = set()
+        for group in self._shared:
+            old, new = self._old[group], self._new[group]
+            had_none = {path for path in old if not self._before.modules[path]["backward"]}
+            has_none = {path for path in new if not self._after.modules[path]["backward"]}
+            if len(has_none) > len(had_none):  # else they may only be renumbered
+                vanished |= (has_none - had_none).intersection(old)
+        if outermost := [path for path in vanished if vanished.isdisjoint(ancestors(path))]:
+            text = f"the backward pass of {named(outermost)} vanished: frozen or detached?"
+            yield Finding(text, level="note")
+
+    def replaced_paths(self) -> Iterator[Finding]:
+        old, new = _by_pattern(self._old), _by_pattern(self._new)
+        gone = {pattern: size for pattern, size in old.items() if pattern not in new}
+        added = {pattern: size for pattern, size in new.items() if pattern not in old}
+        replaced, in_all = sum([*gone.values(), *added.values()]), sum([*old.values(), *new.values()])
+        if gone and added and 2 * replaced > in_all:
+            yield Finding(
+                f"most module paths were replaced: {_outermost(gone)} -> {_outermost(added)}",
+                ["Until the baseline is updated, these modules are only checked as a whole."],
+                # A format 1 entry passed such a change under --flops-strict, and still does.
+                "remark" if self._before.is_from_format_1 else "note",
+            )
+
+
+def _groups(entry: Entry) -> dict[Group, list[str]]:
+    groups = defaultdict(list)
+    for path, line in entry.modules.items():
+        if line.has_flops or not path:
+            groups[unnumbered(path), line.kind if path else ""].append(path)
+    return groups
+
+
+def _by_pattern(groups: dict[Group, list[str]]) -> dict[str, int]:
+    """How many modules each pattern stands for, without the whole model."""
+    sizes: dict[str, int] = defaultdict(int)
+    for (pattern, _), paths in groups.items():
+        if pattern:
+            sizes[pattern] += len(paths)
+    return sizes
+
+
+def _outermost(patterns: dict[str, int]) -> str:
+    outermost = [pattern for pattern in patterns if patterns.keys().isdisjoint(ancestors(pattern))]
+    return first_few(outermost, MOST_NAMED)
