@@ -182,7 +182,9 @@ def _is_whole(value: object) -> bool:
 
 
 def _list_of(check: Check, expected: str) -> Check:
-    return Check(lambda value: isinstance(value, list) and all(map(check.is_valid, value)), expected)
+    return Check(
+        lambda value: isinstance(value, list) and all(map(check.is_valid, value)), expected
+    )
 
 
 def _object_of(check: Check, expected: str, keys: Collection[str] | None = None) -> Check:
@@ -224,9 +226,11 @@ _ENTRY = {
 _ENTRY_SINCE_2 = {
     "input_dtypes": _list_of(_TEXT, "a list of dtypes"),
     "routing": Check(
-        lambda value: isinstance(value, dict)
-        and value.keys() == set(Routing._fields)
-        and all(map(_TEXT.is_valid, value.values())),
+        lambda value: (
+            isinstance(value, dict)
+            and value.keys() == set(Routing._fields)
+            and all(map(_TEXT.is_valid, value.values()))
+        ),
         f"an object with the checksums {' and '.join(Routing._fields)}",
     ),
     **_FIGURES_SINCE_2,

@@ -36,7 +36,7 @@ def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
                 baseline.entries.get(key) != recorded[key] for key in known & recorded.keys()
             ),
             pruned=known.intersection(dead),
-            repaired=baseline.has_markers,
+            repaired=baseline.needs_repair,
         )
         if update.is_written:
             kept = {key: entry for key, entry in baseline.entries.items() if key not in dead}

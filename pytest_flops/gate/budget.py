@@ -54,7 +54,7 @@ class Budget:
         return cls(ceilings, **given)
 
     def held(self, name: str, in_macs: bool = False) -> str:
-        """The figure that a limit on `name` looks at: under the matmul metric, only its products."""
+        """The figure that a limit on `name` looks at: under the matmul metric, its products."""
         return MATMUL_OF.get(name, name) if in_macs or self.metric == "matmul" else name
 
     def allows(self, op: str) -> bool:
@@ -128,7 +128,8 @@ def _modules(value: object, label: str) -> dict[str, Ceilings]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise unusable(label, value, "ceilings by path, such as {'layers.*.attn': '300M'}")
     return {
-        pattern: _module_ceilings(given, f"{label}[{pattern!r}]") for pattern, given in value.items()
+        pattern: _module_ceilings(given, f"{label}[{pattern!r}]")
+        for pattern, given in value.items()
     }
 
 

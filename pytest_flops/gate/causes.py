@@ -177,7 +177,9 @@ def excuse(difference: Difference, name: str) -> Excuse | None:
     if changed := ", ".join(upgrades(difference.before, difference.after)):
         if is_incidental:
             return Excuse(f"with other library versions: {changed}", "note")
-        if name in MATMUL_OF and abs(difference.growth(MATMUL_OF[name])) <= difference.allowed(name):
+        if name in MATMUL_OF and abs(difference.growth(MATMUL_OF[name])) <= difference.allowed(
+            name
+        ):
             return Excuse(f"outside matmul, with other library versions: {changed}", "note")
     return None
 

@@ -32,7 +32,9 @@ def check(tree: Tree, budget: Budget, order: Order) -> list[Finding]:
     findings.extend(_uncounted(tree, budget))
     findings.extend(Finding(note, level="note") for note in tree.notes)
     tracked = {
-        name: why for name, why in tree.unknown.items() if budget.track is None or name in budget.track
+        name: why
+        for name, why in tree.unknown.items()
+        if budget.track is None or name in budget.track
     }
     remarks = [*tree.remarks, *why_unknown(tracked)]
     findings.extend(Finding(remark, level="remark") for remark in remarks)

@@ -99,7 +99,8 @@ class _Comparison:
 
     def findings(self) -> Iterator[Finding]:
         difference = self._difference
-        grown, dropped = [], []
+        grown: list[str] = []
+        dropped: list[str] = []
         excused: dict[Excuse, list[str]] = defaultdict(list)
         for name in self._moved():
             has_grown = difference.growth(name) > 0
@@ -167,9 +168,9 @@ class _Comparison:
         first, *others = movements
         yield from first.sentences
         yield from change_table(first.rows) or self._peak(first)
-        if cause is not None and cause.is_guess and first.rows:
-            if operations := heaviest_operations(self._tree, first.rows[0].paths):
-                yield f"  Most memory in {first.rows[0].label} goes to: {', '.join(operations)}."
+        for row in first.rows[:1] if cause is not None and cause.is_guess else ():
+            if operations := heaviest_operations(self._tree, row.paths):
+                yield f"  Most traffic in {row.label} is now: {', '.join(operations)}."
         shown = {path for row in first.rows for path in row.paths}
         for movement in others:
             *sentences, last = movement.sentences

@@ -80,7 +80,7 @@ class Difference:
         return shown_figures(self.before, self.after)
 
     def shift(self, name: str, to_wider: bool) -> Shift | None:
-        """The FLOPs that some dtypes lost and wider, or narrower, ones gained, past the tolerance."""
+        """FLOPs that some dtypes lost and wider (or narrower) ones gained, past the tolerance."""
         dtypes = self.before.root.parts(name) | self.after.root.parts(name)
         growth = {dtype: self.growth(f"{name}.{dtype}") for dtype in dtypes}
         shifts = []

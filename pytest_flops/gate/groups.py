@@ -85,7 +85,10 @@ class Groups:
         old, new = _by_pattern(self._old), _by_pattern(self._new)
         gone = {pattern: size for pattern, size in old.items() if pattern not in new}
         added = {pattern: size for pattern, size in new.items() if pattern not in old}
-        replaced, in_all = sum([*gone.values(), *added.values()]), sum([*old.values(), *new.values()])
+        replaced, in_all = (
+            sum([*gone.values(), *added.values()]),
+            sum([*old.values(), *new.values()]),
+        )
         if gone and added and 2 * replaced > in_all:
             yield Finding(
                 f"most module paths were replaced: {_outermost(gone)} -> {_outermost(added)}",

@@ -52,7 +52,7 @@ def _entries(root: Path, file: PurePosixPath, commit: str | None, label: str) ->
             baseline = codec.decode(_git(root, failed, "cat-file", "blob", f"{commit}:{file}"))
     except UnreadableBaseline as error:
         raise FlopsError(f"{label} cannot be read: {error}") from None
-    if baseline.has_markers:
+    if baseline.needs_repair:
         raise FlopsError(f"{label} has a merge conflict. Run pytest --flops-update-baseline.")
     return baseline.entries
 

@@ -13,6 +13,7 @@ from pytest_flops.baseline import schema, store
 from pytest_flops.baseline.codec import UnreadableBaseline
 from pytest_flops.baseline.entry import Entry, Key
 from pytest_flops.baseline.paths import baseline_of
+from pytest_flops.baseline.released import in_current_terms
 from pytest_flops.common.errors import ArgumentError, did_you_mean
 from pytest_flops.common.text import printable
 from pytest_flops.gate import comparison
@@ -24,6 +25,7 @@ from pytest_flops.plugin.marker import Budgets
 from pytest_flops.plugin.naming import key_of, shown, update_command
 from pytest_flops.plugin.options import Settings
 from pytest_flops.render.document import document
+from pytest_flops.render.reports import properties
 
 _ATTEMPT = pytest.StashKey[Attempt]()
 _MEASURED = pytest.StashKey[str]()
@@ -91,7 +93,7 @@ class Checker:
         payloads = []
         properties: list[tuple[str, Any]] = []
         for name, measurement in attempt.measurements.items():
-            entry = Entry.of(measurement.tree).down_to(measurement.budget.depth)
+            entry = Entry.of(measurement.tree, measurement.budget.track, measurement.budget.depth)
             before, findings = self._against_baseline(item, name, entry, measurement)
             findings = [*measurement.findings, *findings]
             failures = [found for found in findings if found.fails(self._settings.strict)]
@@ -141,12 +143,13 @@ class Checker:
         if isinstance(baseline, UnreadableBaseline):
             return None, [Finding(f"{shown(path, item.config)} cannot be read: {baseline}")]
         before = baseline.entries.get(Key(key_of(item), name))
+        before = before and in_current_terms(before, measurement.tree)
         if self._settings.update:
             return before, []
-        if baseline.has_markers:
+        if baseline.needs_repair:
             repair = f"To repair it: {update_command(item.path, None, item.config)}"
-            return None, [Finding(f"{shown(path, item.config)} has a merge conflict", [repair])]
-        return before, comparison.compare(before, entry, measurement.budget)
+            return None, [Finding(f"{shown(path, item.config)} {baseline.problem}", [repair])]
+        return before, comparison.compare(before, entry, measurement.budget, measurement.tree)
 
 
 def _forget(item: pytest.Item) -> None:
@@ -178,7 +181,5 @@ def _not_measured(attempt: Attempt) -> Iterator[Finding]:
 def _properties(name: str, entry: Entry) -> Iterator[tuple[str, Any]]:
     """JUnit XML lists these with the test."""
     prefix = f"{_PROPERTY_PREFIX}{printable(name)}."
-    for which in (*entry.passes, "total"):
-        yield prefix + which, entry.root.figure(which)
-        yield f"{prefix}matmul.{which}", entry.root.figure(which, matmul=True)
-    yield f"{prefix}params", entry.params
+    for which, figure in properties(entry).items():
+        yield prefix + which, figure

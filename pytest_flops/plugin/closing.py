@@ -10,12 +10,13 @@ import pytest
 
 from pytest_flops.baseline import schema, store
 from pytest_flops.common.text import natural, plural, printable
-from pytest_flops.gate.change import Change, Result, title
+from pytest_flops.gate.change import Change, title
 from pytest_flops.gate.findings import Finding
 from pytest_flops.plugin.maintenance import Maintenance
 from pytest_flops.plugin.naming import UPDATE_FLAG, shown
 from pytest_flops.plugin.options import Settings
 from pytest_flops.plugin.recorder import Outcome
+from pytest_flops.render.changes import Result
 from pytest_flops.render.reports import render, tables
 
 _COLOURS = {"error": {"red": True}, "note": {"yellow": True}, "info": {}}

@@ -55,9 +55,9 @@ class Meter(Counter):
         __tracebackhide__ = True
         self._before()  # a watch's block may have taken the name
 
-        def order(path: str, dim: str, matmul: bool, own: bool) -> float:
+        def order(path: str, dim: str, which: str, matmul: bool, own: bool) -> float:
             figures = report[path].own if own else report[path]
-            return (figures.matmul if matmul else figures).order(dim)
+            return (figures.matmul if matmul else figures).order(dim, which)
 
         # Checked now, since max_order counts again and the test may go on to change the model.
         budget = self._attempt.budgets.of(self._options.name)

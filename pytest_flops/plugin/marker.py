@@ -36,7 +36,7 @@ class Budgets:
         for name, given in self._markers:
             if name in (None, measurement):
                 fields.update(given)
-        return Budget(**fields)
+        return Budget.of(fields)
 
 
 def _levels(item: pytest.Item) -> Iterator[list[pytest.Mark]]:

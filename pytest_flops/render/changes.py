@@ -59,7 +59,7 @@ def noteworthy(change: Change) -> list[str]:
 def explanations(change: Change) -> dict[str, list[ModuleChange]]:
     """The modules behind each figure that moved, unless an earlier figure had the same ones."""
     explained: dict[str, list[ModuleChange]] = {}
-    seen = set()
+    seen: set[str] = set()
     for name in dict.fromkeys([*PASSES, *change.moved]):
         rows = change.modules(name)
         labels = {row.label for row in rows}

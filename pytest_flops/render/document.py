@@ -214,7 +214,10 @@ def costly_modules(count: Document, depth: int | None) -> list[tuple[str, Module
 def caveats(count: Document) -> list[str]:
     """What must stand beside a count's figures."""
     return [
-        *(f"Not counted: {Uncounted(item['op'], item['module'], item['reason'])}" for item in count["uncounted"]),
+        *(
+            f"Not counted: {Uncounted(item['op'], item['module'], item['reason'])}"
+            for item in count["uncounted"]
+        ),
         *count["notes"],
         *(remark for remark in count["remarks"] if remark not in count["unknown"].values()),
         *why_unknown(count["unknown"]),

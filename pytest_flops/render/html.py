@@ -90,7 +90,12 @@ def _module_table(result: Result) -> list[Sequence[str]]:
         equal[module["class"], module["calls"], figures].append(path)
     position = {path: index for index, path in enumerate(modules)}
     rows = {
-        position[paths[0]]: (module_label(label), kind, str(calls or ""), *map(spelt, names, figures))
+        position[paths[0]]: (
+            module_label(label),
+            kind,
+            str(calls or ""),
+            *map(spelt, names, figures),
+        )
         for (kind, calls, figures), members in equal.items()
         for label, paths in folded(members)
     }

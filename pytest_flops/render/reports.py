@@ -39,7 +39,8 @@ def tables(results: Sequence[Result], width: int) -> str:
         lines = [printable(change.title), table(document, depth, width)]
         if change.status == "changed":
             lines.extend(
-                printable(f"{name} against the baseline: {change.described(name)}") for name in noteworthy(change)
+                printable(f"{name} against the baseline: {change.described(name)}")
+                for name in noteworthy(change)
             )
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)

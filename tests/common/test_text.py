@@ -1,6 +1,7 @@
 import pytest
 
-from pytest_flops.common.text import change, folded, printable, rounded, told_apart
+from pytest_flops.common.folding import folded
+from pytest_flops.common.text import percent_change, printable, rounded, rounded_pair
 
 
 @pytest.mark.parametrize(
@@ -19,8 +20,8 @@ def test_rounded(amount, text):
 
 
 def test_figures_that_differ_never_look_equal():
-    assert told_apart(10**9, 10**9 + 1) == ("1,000,000,000", "1,000,000,001")
-    assert change(10**6, 10**6 + 1) == "+0.0001%"
+    assert rounded_pair(10**9, 10**9 + 1) == ("1,000,000,000", "1,000,000,001")
+    assert percent_change(10**6, 10**6 + 1) == "+0.0001%"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import pytest
 
 from pytest_flops import FlopsError
 from pytest_flops.gate.amounts import parse_amount, parse_tolerance
-from pytest_flops.gate.budget import module_pattern
+from pytest_flops.model.patterns import module_pattern
+from pytest_flops.model.quantities import Unit
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_amounts_are_exact_and_macs_are_doubled():
     assert parse_amount(1e23, "forward").value == 10**23
     assert parse_amount("8.19G", "forward").value == 8_190_000_000
     assert parse_amount("2.1 GMACs", "forward") == (4_200_000_000, True)
-    assert parse_amount("124M params", "params", of_params=True).value == 124 * 10**6
+    assert parse_amount("124M params", "params", Unit.PARAMETERS).value == 124 * 10**6
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_flops.costs.formulas import RULES_VERSION
 from tests.project import UPDATE, fails, passes, says
 
 
@@ -216,7 +217,7 @@ def test_an_inserted_layer_is_told_from_those_that_it_renumbers(project):
     [
         ("{'a': 489, 'b': 500}", "forward dropped 1.00 K -> 989 (-1.1%, tolerance 1%)"),
         ("{'a': (500, 0), 'b': 500}", "the backward pass of a vanished"),
-        ("{'a': 500, 'b': 500}, params=11", "the parameter count changed: 10 -> 11"),
+        ("{'a': 500, 'b': 500}, params=9", "the parameter count changed: 10 -> 9"),
         ("{'a': 500, 'b': 500}, unruled=['aten::odd']", "aten::odd in (model) was not counted"),
     ],
 )
@@ -246,7 +247,7 @@ def test_an_upgrade_excuses_only_work_outside_matmul(project):
 
 def test_a_failure_gives_its_circumstances(project):
     baseline = project.measure("{'a': 100}, reads_values=True").record().baseline()
-    baseline.write_text(baseline.read_text().replace('"rules": 1', '"rules": 0'))
+    baseline.write_text(baseline.read_text().replace(f'"rules": {RULES_VERSION}', '"rules": 0'))
     passes(project.run("--flops-strict"))
     result = project.measure("{'a': 200}, reads_values=True", "forward=150").run()
     says(result, "over its ceiling", "forward grew", "version 0 of", "seed the weights")
