@@ -104,12 +104,12 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
 
 def _holds_work(eqn: JaxprEqn) -> bool:
     """Whether there is arithmetic in its bodies. Most branches only start or await copies."""
-    if work_of(eqn) is not None:
-        return False
-    return any(
-        _holds_work(inner) if any(jaxprs_of(inner)) else work_of(inner) != FREE
-        for body in jaxprs_of(eqn)
-        for inner in body.eqns
+    return work_of(eqn) is None and not all(map(_is_idle, jaxprs_of(eqn)))
+
+
+def _is_idle(jaxpr: Jaxpr) -> bool:
+    return not any(
+        _holds_work(eqn) if any(jaxprs_of(eqn)) else work_of(eqn) != FREE for eqn in jaxpr.eqns
     )
 
 
@@ -122,16 +122,13 @@ def _parts(frame: Frame, positions: _Positions, eqn: JaxprEqn) -> list[_Part] | 
 
 
 def _cond(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
+    operands = frame.sources(eqn.invars[1:])
+    branches = [frame.inner(branch, operands) for branch in eqn.params["branches"]]
     which = frame.value(eqn.invars[0])
-    if (
-        which is None
-        or math.prod(np.broadcast_shapes(which.shape, at.is_live.shape)) > MAX_ELEMENTS
-    ):
-        return None
-    return [
-        (frame.inner(branch, frame.sources(eqn.invars[1:])), at.where(which == number))
-        for number, branch in enumerate(eqn.params["branches"])
-    ]
+    if which is not None and np.broadcast(which, at.is_live).size <= MAX_ELEMENTS:
+        return [(branch, at.where(which == number)) for number, branch in enumerate(branches)]
+    busy = [branch for branch in branches if not _is_idle(branch.jaxpr)]
+    return [(busy[0], at)] if len(busy) == 1 else None  # data decides, so the dearest counts
 
 
 def _history(steps: Sequence[Frame], at: _Positions, var: Var | Literal) -> Value | None:

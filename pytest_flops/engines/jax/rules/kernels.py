@@ -26,7 +26,7 @@ from pytest_flops.engines.jax.rules.registry import (
 from pytest_flops.model.operation import Work
 
 _GRADIENTS = "query", "key", "value", "bias"
-_LAUNCHES = "pallas_call", "mpmd_map", "run_state"
+_LAUNCHES = "pallas_call", "mpmd_map", "run_state", "custom_vmap_call"
 _KERNELS_FOLDER = "experimental/pallas/ops/"
 
 
@@ -102,28 +102,32 @@ _ATTENTION = {
     (_SPLASH, "_flash_attention_dq_kernel"): _Attention(_heads_first, _QUERY_LAST),
     (_TRITON, "mha_forward_kernel"): _Attention(_tokens_first),
     (_TRITON, "mha_backward_kernel"): _Attention(_tokens_first, _IN_ORDER),
-    (_MOSAIC, "_attention_forward.entry"): _Attention(_tokens_first),
-    (_MOSAIC, "attention_with_pipeline_emitter.fa3_kernel"): _Attention(_tokens_first),
+    (_MOSAIC, "_attention_forward"): _Attention(_tokens_first),
+    (_MOSAIC, "attention_with_pipeline_emitter"): _Attention(_tokens_first),
     (_MOSAIC, "_attention_bwd.kernel_dq"): _Attention(_tokens_first, _QUERY_LAST),
     (_MOSAIC, "_attention_bwd.kernel_dkv"): _Attention(_tokens_first, _KEY_AND_VALUE_LAST),
 }
-_MEGABLOX = {("tpu/megablox/gmm.py", "gmm.kernel"), ("tpu/megablox/gmm.py", "tgmm.kernel")}
+_MEGABLOX = {("tpu/megablox/gmm.py", "gmm"), ("tpu/megablox/gmm.py", "tgmm")}
 _RAGGED = {
-    ("gpu/ragged_dot_mgpu.py", "ragged_dot.body"),
-    ("gpu/blackwell_ragged_dot_mgpu.py", "ragged_dot_kernel.kernel"),
-    ("gpu/transposed_ragged_dot_mgpu.py", "transposed_ragged_dot.body"),
+    ("gpu/ragged_dot_mgpu.py", "ragged_dot"),
+    ("gpu/blackwell_ragged_dot_mgpu.py", "ragged_dot_kernel"),
+    ("gpu/transposed_ragged_dot_mgpu.py", "transposed_ragged_dot"),
 }
+_KNOWN = {*_ATTENTION, *_MEGABLOX, *_RAGGED}
 
 
 def _source_of(eqn: JaxprEqn) -> tuple[str, str] | None:
-    """The file and function of a kernel that JAX ships, below the wrappers that launch it."""
+    """The file and function of a kernel in the tables, below JAX's wrappers that launch it."""
     for body in compat.jaxprs_of(eqn):
         file = compat.file_in_jax(body)
         if file.startswith(_KERNELS_FOLDER):
-            return file.removeprefix(_KERNELS_FOLDER), compat.qualified_name(body)
-        inner = [one for one in body.eqns if one.primitive.name in ("core_map", "run_scoped")]
-        if file and len(inner) == 1:
-            return _source_of(inner[0])
+            name = compat.qualified_name(body).split(".")
+            # Some wrappers hide the kernel's function, but not those that it defines.
+            sources = ((file.removeprefix(_KERNELS_FOLDER), ".".join(name[:n])) for n in (1, 2))
+            return next((source for source in sources if source in _KNOWN), None)
+        for inner in body.eqns if file.startswith("_src/pallas/") else ():
+            if source := _source_of(inner):
+                return source
     return None
 
 
@@ -193,7 +197,8 @@ def equations(jaxpr: Jaxpr) -> Sequence[JaxprEqn]:
         bits = sum(
             1 << _GRADIENTS.index(name)
             for name, position in kernel.gradients.items()
-            if position < len(eqn.outvars) and id(eqn.outvars[position]) in used
+            if -len(eqn.outvars) <= position < len(eqn.outvars)
+            and id(eqn.outvars[position]) in used
         )
         if first and not bits & first_bits and set(map(id, eqn.invars)) & _float_ids(first):
             added[id(first)][labels.GRADIENTS] |= bits

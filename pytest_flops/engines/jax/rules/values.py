@@ -7,6 +7,7 @@ variable's shape, so a mask that a batch shares is held once. None stands for an
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.rules.calls import body_of
-from pytest_flops.engines.jax.rules.compat import is_library_primitive, scan_layout
+from pytest_flops.engines.jax.rules.compat import is_library_primitive, jaxprs_of, scan_layout
 from pytest_flops.engines.jax.rules.registry import array_of, result
 
 Value = NDArray[np.generic]
@@ -158,6 +159,55 @@ class Frame:
             frame = self.inner(body, [*operands[:consts], *carry, *rows])
             yield frame
             carry, step = frame.sources(frame.jaxpr.outvars[:carried]), step + 1
+
+    def runs(self, eqn: JaxprEqn) -> Iterator[Frame]:
+        """A frame for each run of an equation's bodies that can be told from the others."""
+        name, operands = eqn.primitive.name, self.sources(eqn.invars)
+        if called := self.called(eqn):
+            yield called
+        elif name == "scan":
+            yield from self.steps(eqn)
+        elif name == "cond":
+            yield from (self.inner(branch, operands[1:]) for branch in eqn.params["branches"])
+        elif name == "shard_map":
+            yield from self._shards(eqn)
+        elif name == "while":  # what it carries changes an unknown number of times
+            consts = operands[eqn.params["cond_nconsts"] :][: eqn.params["body_nconsts"]]
+            yield self.inner(eqn.params["body_jaxpr"], consts)
+        else:
+            yield from (self.inner(body, []) for body in jaxprs_of(eqn))
+
+    def _shards(self, eqn: JaxprEqn) -> Iterator[Frame]:
+        """One for each position along the mesh axes that split an operand with a known value."""
+        mesh, values = eqn.params["mesh"].shape, list(map(self.value, eqn.invars))
+        splits = [
+            [axes if isinstance(axes, tuple) else (axes,) if axes else () for axes in spec]
+            for spec in eqn.params["in_specs"]
+        ]
+        names = sorted(
+            {
+                name
+                for value, split in zip(values, splits, strict=True)
+                for length, axes in zip(np.shape(value), split, strict=False)  # type: ignore[arg-type]
+                for name in (axes if length > 1 else ())
+            }
+        )
+
+        def shard(value: Value, split: Sequence[Sequence[str]], at: Mapping[str, int]) -> Value:
+            for axis, axes in enumerate(split):
+                if axes and value.shape[axis] > 1:
+                    sizes = [mesh[name] for name in axes]
+                    number = np.ravel_multi_index([at[name] for name in axes], sizes)
+                    value = np.split(value, math.prod(sizes), axis)[number]
+            return value
+
+        for position in itertools.product(*(range(mesh[name]) for name in names)):
+            at = dict(zip(names, position, strict=True))
+            inputs = [
+                None if value is None else shard(value, split, at)
+                for value, split in zip(values, splits, strict=True)
+            ]
+            yield self.inner(eqn.params["jaxpr"], inputs)
 
     def _row(self, atom: Var | Literal, row: int) -> Value | None:
         value = self.value(atom)
