@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from pytest_flops.common.errors import ArgumentError
 from pytest_flops.model.spec import Spec
 
+Array = jax.Array | np.ndarray[tuple[int, ...], np.dtype[np.generic]] | jax.ShapeDtypeStruct | Spec
 ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, jax.ShapeDtypeStruct, Spec)
 
 

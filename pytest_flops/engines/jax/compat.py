@@ -1,147 +1,208 @@
-"""Every use of JAX's, Flax's and Equinox's private API. test_compat.py pins each one."""
+"""Every use of the private API of JAX's core, and what differs between its versions."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import sys
-from collections.abc import Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import jax
+from jax.core import ShapedArray, Tracer
 from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
 from pytest_flops.engines.shared.patching import Patches
 
+_ad: Any = importlib.import_module("jax._src.interpreters.ad")
+_config: Any = importlib.import_module("jax._src.config")
 _core: Any = importlib.import_module("jax._src.core")
-Tracer: Any = _core.Tracer
+_pe: Any = importlib.import_module("jax._src.interpreters.partial_eval")
+_names: Any = importlib.import_module("jax._src.source_info_util")
 
 # Jaxprs
 
 
-def opened(jaxpr: Any) -> Any:
+def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     """The Jaxpr of a ClosedJaxpr, which newer versions no longer tell apart."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def without_dead_code(jaxpr: Any, used_outputs: Sequence[bool]) -> Any:
+def consts_of(jaxpr: object) -> Sequence[object]:
+    return getattr(jaxpr, "consts", ())
+
+
+def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
     """Every input is kept."""
     return partial_eval.dce_jaxpr(jaxpr, list(used_outputs), instantiate=True)[0]
 
 
-def with_body(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any]) -> Any:
+def with_body(jaxpr: Jaxpr, invars: Sequence[Var], eqns: Sequence[JaxprEqn]) -> Jaxpr:
     unnamed = jaxpr.debug_info.with_unknown_names()
-    return jaxpr.replace(invars=list(invars), eqns=list(eqns), debug_info=unnamed)
+    changed: Jaxpr = jaxpr.replace(invars=list(invars), eqns=list(eqns), debug_info=unnamed)
+    return changed
 
 
-def evaluate(jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+def with_outputs(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
+    changed: Jaxpr = jaxpr.replace(outvars=list(outvars))
+    return changed
+
+
+def new_jaxpr(
+    like: Jaxpr, invars: Sequence[Var], outvars: Sequence[Var], eqns: Sequence[JaxprEqn]
+) -> Jaxpr:
+    """One without constants or effects."""
+    return Jaxpr((), invars, outvars, eqns, debug_info=like.debug_info.with_unknown_names())
+
+
+def evaluate(
+    jaxpr: Jaxpr, consts: Sequence[object], arguments: Sequence[object]
+) -> list[jax.Array]:
     """Each equation keeps its name stack."""
     return list(_core.eval_jaxpr(jaxpr, consts, *arguments))
 
 
-def function_name(jaxpr: Any) -> str:
+def has_side_effects(jaxpr: Jaxpr) -> bool:
+    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in jaxpr.effects)
+
+
+def is_unused(eqn: JaxprEqn) -> bool:
+    return all(isinstance(var, _core.DropVar) for var in eqn.outvars)
+
+
+def function_name(jaxpr: Jaxpr | ClosedJaxpr) -> str:
     return str(opened(jaxpr).debug_info.func_name)
 
 
-def source_file(jaxpr: Any) -> str:
+def source_file(jaxpr: Jaxpr | ClosedJaxpr) -> str:
     return str(opened(jaxpr).debug_info.func_filename or "").replace("\\", "/")
 
 
-def expanded(eqn: Any) -> Any:
+def expanded(eqn: JaxprEqn) -> ClosedJaxpr:
     """The jaxpr that a high-level primitive stands for."""
 
-    def lowered(*operands: Any) -> Any:
+    def lowered(*operands: jax.Array) -> object:
         return eqn.primitive.to_lojax(*operands, **eqn.params)
 
     return jax.make_jaxpr(lowered)(*(operand.aval for operand in eqn.invars))
 
 
-def manual_shards(eqn: Any) -> list[int]:
-    """The sizes of the mesh axes that a `shard_map` maps over."""
-    key = "newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"  # JAX 0.10.0
-    return [eqn.params["mesh"].shape[axis] for axis in eqn.params[key]]
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
-@functools.cache  # it searches all of JAX, and is asked for each equation without a rule
-def is_jax_own(primitive: Any) -> bool:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax.")]
-    return any(item is primitive for module in modules for item in vars(module).values())
+def mapped_axes(eqn: JaxprEqn) -> dict[object, int]:
+    """The sizes of the named axes that a `shard_map` or a `pmap` maps over."""
+    if eqn.primitive.name == "xla_pmap":  # newer versions spell it with shard_map
+        return {eqn.params["axis_name"]: eqn.params["axis_size"]}
+    axes = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
+    return {axis: eqn.params["mesh"].shape[axis] for axis in axes}
+
+
+def manual_shards(eqn: JaxprEqn) -> list[int]:
+    return list(mapped_axes(eqn).values())
 
 
 # Name stacks
 
 
-def stack_of(eqn: Any) -> tuple[Any, ...]:
-    """Each entry has a `name`. Every entering of a scope makes a new one, which transforms keep."""
-    return eqn.source_info.name_stack.stack  # type: ignore[no-any-return]
+class StackEntry(Protocol):
+    """A named scope or a transform. Each entering makes a new one, which transforms keep."""
+
+    @property
+    def name(self) -> str: ...
 
 
-def current_stack() -> tuple[Any, ...]:
+def stack_of(eqn: JaxprEqn) -> tuple[StackEntry, ...]:
+    return eqn.source_info.name_stack.stack
+
+
+def with_stack(eqn: JaxprEqn, stack: Sequence[StackEntry]) -> JaxprEqn:
+    source = eqn.source_info.replace(name_stack=_names.NameStack(tuple(stack)))
+    return eqn.replace(source_info=source)
+
+
+def current_stack() -> tuple[StackEntry, ...]:
     return source_info_util.current_name_stack().stack
 
 
-def is_scope(entry: Any) -> bool:
+def scope_entry(name: str) -> StackEntry:
+    entry: StackEntry = _names.Scope(name)
+    return entry
+
+
+def is_scope(entry: StackEntry) -> bool:
     """As opposed to a transform, such as `jvp` or `transpose`."""
-    return type(entry).__name__ == "Scope"
+    return isinstance(entry, _names.Scope)
 
 
-# Flax and Equinox
+# Tracing
 
 
-def is_rehearsing() -> bool:
-    """linen's `scan` first traces its body to find what is constant, and keeps only that."""
+def bind_placeholder() -> None:
+    """Add an equation that needs no operand, and costs less than any function of `lax`."""
+    jax.lax.iota_p.bind(dtype=_INT32, shape=(1,), dimension=0, sharding=None)
+
+
+_INT32 = jax.numpy.dtype("int32")
+
+
+def copy_of(array: jax.Array) -> jax.Array:
+    """Unlike `jnp.copy`, it keeps the type as it is, and takes random keys."""
+    copied: jax.Array = jax.lax.copy_p.bind(array)
+    return copied
+
+
+def enclosing_traces() -> Iterator[str]:
+    """What each of the traces around the running code is for, from the innermost."""
     trace = _core.trace_ctx.trace
     while trace is not None:
-        kind = type(trace).__name__
-        if kind == "JaxprTrace":  # older versions of Flax evaluate it partially
-            return True
-        if kind == "DynamicJaxprTrace" and trace.frame.debug_info.traced_for == "flax scan":
-            return True
+        if isinstance(trace, _pe.JaxprTrace):
+            yield "partial evaluation"
+        elif isinstance(trace, _pe.DynamicJaxprTrace):
+            yield trace.frame.debug_info.traced_for
         trace = getattr(trace, "parent_trace", None)
-    return False
 
 
-def tell_jitted_siblings_apart(patches: Patches) -> None:
-    """`nn.jit` would reuse one module's trace, with its path, for an equal sibling.
+def on_linearize(patches: Patches, listener: Callable[[Sequence[jax.Array]], None]) -> None:
+    """Tell `listener` the traced arrays that each `grad` or `vjp` differentiates for."""
 
-    It would also reuse a rehearsal's trace for the real thing.
-    """
+    def linearize(
+        original: Callable[..., object], function: object, *primals: Any, **options: Any
+    ) -> object:
+        __tracebackhide__ = True
+        # Newer versions pass one flat tree, and may say which of its leaves get a gradient.
+        is_flat_tree = len(primals) == 1 and hasattr(primals[0], "unflatten")
+        arrays = list(primals[0] if is_flat_tree else primals)
+        wanted = zip(arrays, options.get("in_nzs") or [True] * len(arrays), strict=True)
+        traced = (array for array, is_wanted in wanted if is_wanted and isinstance(array, Tracer))
+        listener([array for array in traced if isinstance(jax.typeof(array), ShapedArray)])
+        return original(function, *primals, **options)
 
-    def with_path(original: Any, module: Any) -> Any:
-        return original(module), module.scope and module.path, is_rehearsing()
-
-    patches.wrap(importlib.import_module("flax.linen.transforms"), "_module_fingerprint", with_path)
-
-
-def skip_parameter_checks(patches: Patches) -> None:
-    """linen traces each initialiser again to check a shape, which takes most of a layer's time."""
-
-    def param(original: Any, scope: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if not scope.has_variable("params", name):
-            return original(scope, name, *args, **kwargs)
-        scope.reserve(name, "params")
-        value = scope.get_variable("params", name)
-        return unbox(value) if kwargs.get("unbox", True) else value
-
-    unbox = importlib.import_module("flax.core.meta").unbox
-    patches.wrap(importlib.import_module("flax.core.scope").Scope, "param", param)
+    patches.wrap(_ad, "linearize", linearize)
 
 
-def attach_to_equinox(module: Any, label: str) -> None:
-    """Flattening keeps no attributes but fields, and the five that `functools.wraps` sets."""
-    cls = type(module)
-    named = {
-        "__module__": cls.__module__,
-        "__name__": cls.__name__,
-        "__qualname__": cls.__qualname__,
-    }
-    vars(module).update({**named, "__annotations__": None, **vars(module), "__doc__": label})
+def named_axes(sizes: Mapping[str, int]) -> AbstractContextManager[object]:
+    """Bind axis names for all that is traced in the block."""
+    bound: AbstractContextManager[object] = _core.extend_axis_env_nd(sizes.items())
+    return bound
 
 
-def attached_to_equinox(module: Any) -> Any:
-    return vars(module).get("__doc__")
+def is_unbound_axis(error: NameError) -> bool:
+    """Python's own NameErrors carry the missing name, and a model's are raised in its code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    hidden = getattr(error.__cause__, "__traceback__", None)  # JAX filters its own frames out
+    frames += [frame for frame, _ in traceback.walk_tb(hidden)]
+    return error.name is None and any(f.f_code.co_name == "axis_size" for f in frames)
 
 
-def is_equinox_jit(model: Any) -> bool:
-    return type(model).__name__ == "_JitWrapper"
+def precision_as_now() -> Callable[[], AbstractContextManager[object]]:
+    """A way to put 64-bit types on or off later, as they are now."""
+    return functools.partial(_config.enable_x64, _config.enable_x64.value)

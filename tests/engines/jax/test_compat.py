@@ -4,11 +4,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.adapters import compat as library_compat
 from pytest_flops.engines.shared.patching import Patches
 
 
@@ -32,10 +32,6 @@ def test_where_a_jaxpr_comes_from():
     (call,) = traced(lambda key: jax.random.normal(key), jax.random.key(0)).eqns
     assert compat.function_name(call.params["jaxpr"]) == "_normal"
     assert "/jax/_src/random" in compat.source_file(call.params["jaxpr"])
-    assert (compat.is_jax_own(call.primitive), compat.is_jax_own(Primitive("mine"))) == (
-        True,
-        False,
-    )
 
 
 def test_a_scope_keeps_its_identity_through_a_gradient():
@@ -43,7 +39,7 @@ def test_a_scope_keeps_its_identity_through_a_gradient():
 
     @jax.named_scope("part")
     def function(x):
-        assert isinstance(x, compat.Tracer)
+        assert isinstance(x, jax.core.Tracer)
         entered.append(compat.current_stack()[-1])
         return jax.lax.sin(x)
 
@@ -63,7 +59,7 @@ def test_the_axes_of_a_shard_map():
 
 
 def test_a_high_level_primitive_expands():
-    from jax.experimental import hijax
+    hijax = pytest.importorskip("jax.experimental.hijax")
 
     class Sine(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
         def __init__(self, aval):
@@ -86,7 +82,7 @@ def test_linen_patches():
     class Child(nn.Module):
         @nn.compact
         def __call__(self, x, _=None):
-            paths.append((self.path, compat.is_rehearsing()))
+            paths.append((self.path, library_compat.is_rehearsing()))
             return x * self.param("scale", lambda key: pytest.fail("traced again")), None
 
     def siblings(parent, x):
@@ -95,8 +91,8 @@ def test_linen_patches():
 
     variables = {"params": {name: {"scale": 2.0} for name in "ab"}}
     with Patches() as patches:
-        compat.tell_jitted_siblings_apart(patches)
-        compat.skip_parameter_checks(patches)
+        library_compat.tell_jitted_siblings_apart(patches)
+        library_compat.skip_parameter_checks(patches)
         parent = type("Parent", (nn.Module,), {"__call__": nn.compact(siblings)})
         assert parent().apply(variables, 1.0)[0] == 4
         scanned = nn.scan(Child, variable_axes={"params": 0}, length=2)
@@ -108,6 +104,6 @@ def test_linen_patches():
 def test_an_equinox_label_survives_flattening():
     eqx = pytest.importorskip("equinox")
     module = eqx.nn.Identity()
-    compat.attach_to_equinox(module, "label")
-    assert compat.attached_to_equinox(jax.tree.map(abs, module)) == "label"
-    assert compat.is_equinox_jit(eqx.filter_jit(module))
+    library_compat.attach_to_equinox(module, "label")
+    assert library_compat.attached_to_equinox(jax.tree.map(abs, module)) == "label"
+    assert library_compat.is_equinox_jit(eqx.filter_jit(module))

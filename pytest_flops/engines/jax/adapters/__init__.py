@@ -7,9 +7,11 @@ import inspect
 import sys
 from typing import Any
 
+from pytest_flops.engines.jax.adapters import compat
 from pytest_flops.engines.jax.adapters.function import FunctionAdapter
 from pytest_flops.engines.jax.adapters.instances import Family, InstanceAdapter
-from pytest_flops.engines.jax.adapters.interface import Adapter
+from pytest_flops.engines.jax.tracing.arguments import Graphs
+from pytest_flops.engines.jax.tracing.protocol import Adapter
 
 
 def _imported(library: str, adapter: str) -> Any:
@@ -20,7 +22,14 @@ def _innermost(function: Any) -> Any:
     return inspect.unwrap(function, stop=lambda item: hasattr(type(item), "__dataclass_fields__"))
 
 
+def graphs_in_use() -> Graphs:
+    nnx = _imported("flax.nnx", "nnx")
+    return nnx.GRAPHS if nnx else Graphs()
+
+
 def adapter_for(model: Any) -> Adapter:
+    if compat.is_equinox_jit(model):
+        model = model.__wrapped__
     linen = _imported("flax.linen", "linen")
     loaded = _imported("flax.nnx", "nnx"), _imported("equinox", "equinox")
     families: list[Family] = [module.FAMILY for module in loaded if module]

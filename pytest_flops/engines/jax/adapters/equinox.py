@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import equinox
 
-from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.adapters import compat
 from pytest_flops.engines.jax.adapters.instances import Family
-from pytest_flops.engines.jax.arguments import ARRAYS, is_inexact
+from pytest_flops.engines.jax.arrays import ARRAYS, is_inexact
+from pytest_flops.engines.jax.tracing.protocol import Role
 
 
-def _weights(module: Any, part: Any) -> list[Any]:
-    is_state = isinstance(module, equinox.nn.StateIndex)
-    return [part] if isinstance(part, ARRAYS) and is_inexact(part) and not is_state else []
+def _role(module: object, part: object) -> Role | None:
+    if not isinstance(part, ARRAYS) or isinstance(module, equinox.nn.StateIndex):
+        return None
+    return Role.TRAINABLE if is_inexact(part) else Role.BUFFER
 
 
 FAMILY = Family(
     module_type=equinox.Module,
-    weights=_weights,
+    role=_role,
     attach=compat.attach_to_equinox,
     attached=compat.attached_to_equinox,
     evaluation_flags=("inference",),

@@ -3,42 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from pytest_flops.common.errors import ArgumentError
-from pytest_flops.engines.jax.adapters.instances import Family, Instances, better_guesses
-from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
-from pytest_flops.engines.jax.arguments import ARRAYS, arrays_in
+from pytest_flops.engines.jax.adapters.instances import Family, Guessing, Instances, better_guesses
+from pytest_flops.engines.jax.adapters.weights import key_names, weights_in
+from pytest_flops.engines.jax.arrays import ARRAYS, is_inexact
+from pytest_flops.engines.jax.tracing.arguments import Arguments
+from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
 from pytest_flops.model.options import Options
 
-if TYPE_CHECKING:
-    from pytest_flops.engines.jax.session import Session
 
+class FunctionAdapter:
+    """Runs a function, which takes its parameters as arguments."""
 
-class FunctionAdapter(Adapter):
     is_function = True
 
     def __init__(
-        self, model: Any, families: Sequence[Family], follow_linen: Callable[[Session], None] | None
+        self,
+        model: Any,
+        families: Sequence[Family],
+        follow_linen: Callable[[TraceContext], None] | None,
     ) -> None:
-        super().__init__(model)
+        self.model = model
+        self._guessing = Guessing()
         self._families = families
         self._follow_linen = follow_linen
 
-    def begin(self, session: Session, arguments: Arguments) -> None:
-        self.parameters, self.sizes = [], []
-        self._positions = _positions(session.options, len(arguments[0]))
+    def begin(self, context: TraceContext, arguments: Arguments) -> None:
+        self._containers = context.containers
+        self._positions = _positions(context.options, len(arguments[0]))
         if self._follow_linen is not None:
-            self._follow_linen(session)
+            self._follow_linen(context)
         self._instances = {}
         for family in self._families:
-            instances = Instances(session, family, self.guessing)
+            instances = Instances(context, family, self._guessing)
             self._instances[family.module_type] = instances
             instances.follow_declared_classes()
             if family.on_assembly is not None:
-                family.on_assembly(session, instances.adopt_assembled)
+                family.on_assembly(context, instances.adopt_assembled)
         for instances, path, module in self._modules(arguments):
             instances.catalogue(module, path)
 
@@ -55,21 +60,27 @@ class FunctionAdapter(Adapter):
             owner = next(one for cls, one in self._instances.items() if isinstance(module, cls))
             yield owner, ".".join(names), module
 
-    def run(self, held: Any, arguments: Arguments, call: Callable[[Any], None]) -> None:
+    def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
+        weights: list[Weight] = []
         for instances, path, module in self._modules(arguments):
             instances.adopt(module, (path,))
-            self.parameters.extend(arrays_in(instances.weights(module)))
+            weights += instances.weights(module, path)
         for position in self._positions:
-            weights = _trainable_part(arguments[0][position])
-            self.take_parameters(
-                jax.tree.map(
-                    lambda item: None if self._is_module(item) else item,
-                    weights,
-                    is_leaf=self._is_module,
-                )
+            loose = jax.tree.map(
+                lambda item: None if self._is_module(item) else item,
+                _trainable_part(arguments[0][position]),
+                is_leaf=self._is_module,
             )
+            found = weights_in(loose, self._containers, self._role)
+            weights += (weight for weight in found if is_inexact(weight.array))
         call(self.model)
+        return Holdings(weights)
+
+    def _role(self, leaf: object) -> Role | None:
+        if not self._containers.is_variable(leaf):
+            return Role.TRAINABLE
+        return next(filter(None, (family.role(None, leaf) for family in self._families)), None)
 
     def inputs(self, arguments: Arguments) -> Any:
         """A tree of parameters is the model; a bare array may as well be its input."""
@@ -81,8 +92,12 @@ class FunctionAdapter(Adapter):
         ]
         return kept, kwargs
 
-    def better_guesses(self) -> Iterator[Guessing]:
-        return better_guesses(self._instances.values())
+    def recovery(self, error: Exception) -> None:
+        return None
+
+    def refinements(self) -> Iterator[str]:
+        for self._guessing, reason in better_guesses(self._instances.values()):
+            yield reason
 
 
 def _positions(options: Options, given: int) -> list[int]:

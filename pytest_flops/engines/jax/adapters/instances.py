@@ -8,39 +8,47 @@ paths; then a copy's work is shared by the modules that it may be.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from pytest_flops.common import nest
-from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments, Guessing, key_names
-from pytest_flops.engines.jax.arguments import arrays_in, is_nnx
+from pytest_flops.engines.jax.adapters.weights import key_names
+from pytest_flops.engines.jax.arrays import Array
+from pytest_flops.engines.jax.tracing.arguments import Arguments
+from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
 from pytest_flops.engines.shared.patching import own_methods
 from pytest_flops.model.tree import join_path, path_depth
-
-if TYPE_CHECKING:
-    from pytest_flops.engines.jax.session import Session
 
 _LABEL = "pytest-flops path: "
 
 
+class Guessing(NamedTuple):
+    """How a trace recognises the copies that transforms make of modules."""
+
+    attaches_paths: bool = False
+    ruled_out: frozenset[str] = frozenset()  # modules that the model calls as themselves
+
+
 class Family(NamedTuple):
+    """What differs between the libraries whose modules hold their children and weights."""
+
     module_type: type
-    # The weights that one of a module's attributes holds, given the module and the attribute.
-    weights: Callable[[Any, Any], list[Any]]
+    # What one of a module's attributes is for, given the module and the attribute.
+    role: Callable[[object, object], Role | None]
     attach: Callable[[Any, str], None]  # a label that copies keep
     attached: Callable[[Any], Any]
     evaluation_flags: tuple[str, ...]  # attributes that are True in evaluation mode
-    on_assembly: Callable[[Session, Callable[[Any], None]], None] | None = None
+    on_assembly: Callable[[TraceContext, Callable[[Any], None]], None] | None = None
 
 
 class Instances:
     """The modules of one trace."""
 
-    def __init__(self, session: Session, family: Family, guessing: Guessing) -> None:
-        self._session = session
+    def __init__(self, context: TraceContext, family: Family, guessing: Guessing) -> None:
+        self._context = context
+        self._containers = context.containers
         self._family = family
         self._attaches_paths, self._ruled_out = guessing
         self._known: dict[int, tuple[Any, tuple[str, ...]]] = {}
@@ -58,8 +66,10 @@ class Instances:
 
     def _parts(self, module: Any) -> Iterator[tuple[str, Any]]:
         def is_leaf(item: Any) -> bool:
-            return isinstance(item, self._family.module_type) or is_nnx(item, "Variable", "Pytree")
+            return isinstance(item, leaf_types)
 
+        graphs = self._containers.graphs
+        leaf_types = (self._family.module_type, *graphs.node_types, *graphs.variable_types)
         for name, value in list(vars(module).items()):
             if is_leaf(value):
                 yield name, value
@@ -67,20 +77,40 @@ class Instances:
                 for keys, leaf in jax.tree.leaves_with_path(value, is_leaf):
                     yield ".".join([name, *key_names(keys)]), leaf
 
-    def weights(self, module: Any, seen: set[int] | None = None) -> list[Any]:
+    def parameters(self, module: object, seen: set[int] | None = None) -> list[Array]:
         seen = set() if seen is None else seen
         seen.add(id(module))
-        found = []
+        found: list[Array] = []
         for _, part in self._parts(module):
-            if not isinstance(part, self._family.module_type):
-                found.extend(self._family.weights(module, part))
-            elif id(part) not in seen:
-                found.extend(self.weights(part, seen))
+            if isinstance(part, self._family.module_type):
+                found += self.parameters(part, seen) if id(part) not in seen else []
+            elif self._family.role(module, part) is Role.TRAINABLE:
+                found += self._containers.arrays_in(part)
         return found
 
-    def catalogue(self, module: Any, path: str, with_weights: bool = True) -> None:
+    def weights(self, module: object, path: str) -> list[Weight]:
+        """Those of a traced copy of the catalogued module at `path`, and of all below it."""
+        found, pending, seen = [], [(module, path)], {id(module)}
+        while pending:
+            module, path = pending.pop()
+            originals = dict(self._parts(self._catalogue[path]))
+            for name, part in self._parts(module):
+                if isinstance(part, self._family.module_type):
+                    if id(part) not in seen:
+                        seen.add(id(part))
+                        below = join_path(path, name)
+                        pending.append((part, self._first_path.get(below, below)))
+                elif (role := self._family.role(module, part)) is not None:
+                    # Flattening a pytree unties its weights, so the user's own show what is tied.
+                    found += (
+                        Weight(array, role, path.split("."), (id(originals[name]), index))
+                        for index, array in enumerate(self._containers.arrays_in(part))
+                    )
+        return found
+
+    def catalogue(self, module: Any, path: str) -> None:
         """Give the user's module and those below it their nodes."""
-        tree, firsts = self._session.tree, {}
+        tree, firsts = self._context.tree, {}
 
         def visit(module: Any, path: str) -> None:
             firsts[id(module)], self._catalogue[path] = path, module
@@ -90,16 +120,12 @@ class Instances:
             self._modes.update(not flag for flag in flags if isinstance(flag, bool))
             for name, part in self._parts(module):
                 if not isinstance(part, self._family.module_type):
-                    owned = self._family.weights(module, part)
-                elif id(part) in firsts:
+                    continue
+                if id(part) in firsts:
                     self._first_path[join_path(path, name)] = firsts[id(part)]
-                    owned = self.weights(part)
+                    node.shared.append(tree.nodes[firsts[id(part)]])
                 else:
                     visit(part, join_path(path, name))
-                    continue
-                for weight in owned if with_weights else ():
-                    sizes = (math.prod(array.shape) for array in arrays_in(weight))
-                    node.hold(id(weight), sum(sizes), 0)
 
         visit(module, path)
         tree.training = next(iter(self._modes)) if len(self._modes) == 1 else None
@@ -118,9 +144,9 @@ class Instances:
 
     def adopt_assembled(self, module: Any) -> None:
         """A plain function has built its model from state."""
-        is_root = isinstance(module, self._family.module_type) and not self._session.running
+        is_root = isinstance(module, self._family.module_type) and not self._context.modules.running
         if is_root and not self._catalogue:
-            self.catalogue(module, "", with_weights=False)
+            self.catalogue(module, "")
         if is_root and type(module) is type(self._catalogue.get("")):
             self.adopt(module, ("",))
 
@@ -151,80 +177,98 @@ class Instances:
         """The shallowest modules of its class and shapes, below the caller if there are any."""
 
         def shapes(item: Any) -> list[tuple[int, ...]]:
-            return sorted(array.shape for array in arrays_in(self.weights(item)))
+            return sorted(array.shape for array in self.parameters(item))
 
         paths = [path for path, other in self._catalogue.items() if type(other) is type(module)]
         paths = [path for path in paths if path not in self._ruled_out] or paths
         own = shapes(module)
         paths = [path for path in paths if shapes(self._catalogue[path]) == own] or paths
-        callers = self._session.running[-1].site.paths if self._session.running else ("",)
+        callers = (
+            self._context.modules.running[-1].call.paths if self._context.modules.running else ("",)
+        )
         inside = tuple(f"{caller}." if caller else "" for caller in callers)
         paths = [path for path in paths if path.startswith(inside)] or paths
         depth = min((path_depth(path) for path in paths), default=0)
         return tuple(path for path in paths if path_depth(path) == depth)
 
     def _follow(self, cls: type) -> None:
-        self._session.tree.uses(cls)
+        self._context.tree.uses(cls)
         for base in cls.__mro__:
             if base in self._followed or not issubclass(base, self._family.module_type):
                 continue
             self._followed.add(base)
             for name, method in own_methods(base, self._family.module_type, "__call__"):
-                self._session.patches.set(base, name, self._wrapper(name, method))
+                self._context.patches.set(base, name, self._wrapper(name, method))
 
     def _wrapper(self, name: str, method: Any) -> Any:
         @functools.wraps(method, updated=())
         def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             module = (
-                self.traced_copies.get(id(module), module) if self._session.is_active else module
+                self.traced_copies.get(id(module), module)
+                if self._context.activity.is_on
+                else module
             )
             run = method.__get__(module, type(module))
-            if not self._session.is_active or not isinstance(module, self._family.module_type):
+            if not self._context.activity.is_on or not isinstance(module, self._family.module_type):
                 return run(*args, **kwargs)
-            return self._session.call_module(
+            return self._context.modules.run(
                 module,
                 name,
                 self._paths_of(module),
                 run,
                 (args, kwargs),
-                lambda is_run: list(arrays_in(self.weights(module))),
+                lambda is_run: self.parameters(module),
             )
 
         return wrapper
 
     def follow_declared_classes(self) -> None:
         """A module that the model makes on the fly may have a rule too."""
-        for rule in self._session.rules.classes(self._family.module_type):
+        for rule in self._context.rules.classes(self._family.module_type):
             self._follow(rule.target)
 
 
-def better_guesses(traced: Iterable[Instances]) -> Iterator[Guessing]:
+def better_guesses(traced: Iterable[Instances]) -> Iterator[tuple[Guessing, str]]:
     if unsure := [instances for instances in traced if instances.had_to_guess]:
-        yield Guessing(attaches_paths=True)
-        yield Guessing(ruled_out=frozenset().union(*(one.surely_called for one in unsure)))
+        yield Guessing(attaches_paths=True), "a transform copied modules, which now carry paths"
+        called = frozenset[str]().union(*(one.surely_called for one in unsure))
+        yield Guessing(ruled_out=called), "copies of modules are now matched by class and shapes"
 
 
-class InstanceAdapter(Adapter):
-    def __init__(self, model: Any, family: Family, wrapper: Any = None) -> None:
+class InstanceAdapter:
+    """Runs a module that holds its weights."""
+
+    is_function = False
+
+    def __init__(self, model: object, family: Family, wrapper: object = None) -> None:
         """`wrapper` is a transformed function, such as `jax.vmap(model)`, that calls the model."""
-        super().__init__(model)
+        self._model = model
         self._family = family
         self._wrapper = wrapper
+        self._guessing = Guessing()
 
-    def begin(self, session: Session, arguments: Arguments) -> Any:
-        self._instances = Instances(session, self._family, self.guessing)
-        self._instances.catalogue(self.model, "")
+    def begin(self, context: TraceContext, arguments: Arguments) -> object:
+        self._containers = context.containers
+        self._instances = Instances(context, self._family, self._guessing)
+        self._instances.catalogue(self._model, "")
         self._instances.follow_declared_classes()
-        return self.model
+        return self._model
 
-    def run(self, held: Any, arguments: Arguments, call: Callable[[Any], None]) -> None:
+    def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
         self._instances.adopt(held, ("",))
-        self._instances.traced_copies[id(self.model)] = held
-        self.parameters = list(arrays_in(self._instances.weights(held)))
+        self._instances.traced_copies[id(self._model)] = held
+        weights = self._instances.weights(held, "")
         call(held if self._wrapper is None else self._wrapper)
-        self.state = list(arrays_in(held))
+        return Holdings(weights, list(self._containers.arrays_in(held)))
 
-    def better_guesses(self) -> Iterator[Guessing]:
-        return better_guesses([self._instances])
+    def inputs(self, arguments: Arguments) -> object:
+        return arguments
+
+    def recovery(self, error: Exception) -> None:
+        return None
+
+    def refinements(self) -> Iterator[str]:
+        for self._guessing, reason in better_guesses([self._instances]):
+            yield reason

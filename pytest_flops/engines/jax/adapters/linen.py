@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import flax.linen as nn
 import jax
 from flax import errors
 from flax.core import DenyList
 
-from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.adapters.interface import Adapter, Arguments
-from pytest_flops.engines.jax.arguments import Packed, arrays_in, specs_as_zeros
-from pytest_flops.model.options import bound_method, setup_result
-
-if TYPE_CHECKING:
-    from pytest_flops.engines.jax.session import Session
+from pytest_flops.engines.jax.adapters import compat
+from pytest_flops.engines.jax.adapters.weights import weights_in
+from pytest_flops.engines.jax.arrays import Array
+from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers, Packed, after_setup
+from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.model.options import bound_method
 
 # Stands for the parameters of a declared module whose code is not run.
 _UNSEEN = "flops_unseen"
@@ -28,15 +27,17 @@ def is_module(model: Any) -> bool:
     return isinstance(model, nn.Module)
 
 
-def follow_modules(session: Session) -> None:
-    _Follower(session)
+def follow_modules(context: TraceContext) -> None:
+    _Follower(context)
 
 
 class _Follower:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    """Sends the calls of linen modules to one trace."""
+
+    def __init__(self, context: TraceContext) -> None:
+        self._context = context
         self._foreign = 0  # depth of `apply`s inside a module, whose paths start anew
-        patches = session.patches
+        patches = context.patches
         patches.enter_context(nn.intercept_methods(self._on_method))
         patches.enter_context(nn.override_named_call(False))
         patches.wrap(nn.Module, "apply", self._on_apply)
@@ -45,37 +46,48 @@ class _Follower:
 
     def _on_apply(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        is_foreign = self._session.is_active and bool(self._session.running)
+        is_foreign = self._context.activity.is_on and bool(self._context.modules.running)
         self._foreign += is_foreign
         try:
             return original(*args, **kwargs)
         finally:
             self._foreign -= is_foreign
 
-    def _on_method(self, run: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def _on_method(self, run: Any, args: Any, kwargs: Any, call: Any) -> Any:
         __tracebackhide__ = True
-        module, method = context.module, context.method_name
-        if not self._session.is_active or module.scope is None:
+        module, method = call.module, call.method_name
+        if not self._context.activity.is_on or module.scope is None:
             return run(*args, **kwargs)
         paths = None if self._foreign else (".".join(module.path),)
-        weights = functools.partial(_weights, module)
-        return self._session.call_module(
-            module, method, paths, run, (args, kwargs), weights, is_relative=True
+        weights = functools.partial(_weights, module, self._context.containers)
+        return self._context.modules.run(
+            module,
+            method,
+            paths,
+            run,
+            (args, kwargs),
+            weights,
+            is_relative=True,
+            is_rehearsal=compat.is_rehearsing(),
         )
 
 
-def _weights(module: Any, is_run: bool) -> list[Any]:
+def _weights(module: Any, containers: Containers, is_run: bool) -> list[Array]:
     may_have_more = (
         hasattr(type(module).__call__, "compact") or type(module).setup is not nn.Module.setup
     )
     if not is_run and may_have_more and module.is_initializing():
         module.put_variable("params", _UNSEEN, jax.numpy.zeros((0,)))
-    return list(arrays_in(module.variables.get("params", {})))
+    return list(containers.arrays_in(module.variables.get("params", {})))
 
 
-class LinenAdapter(Adapter):
+class LinenAdapter:
+    """Runs a linen module, on variables that it infers unless they are given."""
+
+    is_function = False
+
     def __init__(self, model: Any) -> None:
-        super().__init__(model)
+        self.model = model
         self._bound_variables = None
         if model.scope is not None:
             self.model, variables = model.unbind()
@@ -86,29 +98,26 @@ class LinenAdapter(Adapter):
     def _keys(self) -> dict[str, Any]:
         return dict.fromkeys(self._streams, jax.random.key(0))
 
-    def begin(self, session: Session, arguments: Arguments) -> Any:
+    def begin(self, context: TraceContext, arguments: Arguments) -> Any:
         __tracebackhide__ = True
-        self.parameters, self.sizes = [], []
-        follow_modules(session)
-        for variables in (session.options.variables, self._bound_variables):
+        self._containers = context.containers
+        follow_modules(context)
+        for variables in (context.options.variables, self._bound_variables):
             if variables is not None:
                 return variables
-        variables = self._initialised(session, arguments)
-        compat.skip_parameter_checks(session.patches)  # these shapes came from the initialisers
+        variables = self._initialised(context, arguments)
+        compat.skip_parameter_checks(context.patches)  # these shapes came from the initialisers
         return variables
 
-    def _initialised(self, session: Session, arguments: Arguments) -> dict[str, Any]:
+    def _initialised(self, context: TraceContext, arguments: Arguments) -> dict[str, Any]:
         __tracebackhide__ = True
-        options = session.options
-        packed = Packed(arguments, options.dims)
+        options = context.options
+        packed = Packed(arguments, context.containers, options.dims)
 
         def initialise(*tracers: Any) -> Any:
             def call(model: Any) -> None:
                 __tracebackhide__ = True
-                args, kwargs = packed.rebuilt(tracers)
-                if options.setup is not None:
-                    returned = setup_result(options.setup(model, *args, **kwargs))
-                    args, kwargs = specs_as_zeros(returned, options.dims)
+                args, kwargs = after_setup(model, packed.rebuilt(tracers), options)
                 bound_method(model, options.method)(*args, **kwargs)
 
             return nn.init(call, self.model)(self._keys())
@@ -118,17 +127,26 @@ class LinenAdapter(Adapter):
             variables.pop("cache", None)  # setup makes it, as it did just now
         return variables
 
-    def run(self, held: Any, arguments: Arguments, call: Callable[[Any], None]) -> None:
+    def run(self, held: Any, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
-        self.take_parameters(held.get("params", {}))
+        weights: list[Weight] = []
+        for collection, variables in held.items():
+            role = Role.TRAINABLE if collection == "params" else Role.BUFFER
+            weights += weights_in(variables, self._containers, lambda leaf, role=role: role)
         applied = nn.apply(call, self.model, mutable=DenyList("params"))
         _, updated = applied(held, rngs=self._keys())
-        self.state = list(arrays_in(updated))
+        return Holdings(weights, list(self._containers.arrays_in(updated)))
 
-    def recovers_from(self, error: Exception) -> bool:
+    def inputs(self, arguments: Arguments) -> object:
+        return arguments
+
+    def refinements(self) -> Iterator[str]:
+        return iter(())
+
+    def recovery(self, error: Exception) -> str | None:
         """Most random streams fall back on `params`, but not inside a lifted transform."""
         asked = re.search(r'needs PRNG for "(.*?)"', str(error))
         if not isinstance(error, errors.InvalidRngError) or not asked or asked[1] in self._streams:
-            return False
+            return None
         self._streams.append(asked[1])
-        return True
+        return f"the model needs the random stream {asked[1]!r}"

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flax import nnx
 
 from pytest_flops.engines.jax.adapters.instances import Family
-
-if TYPE_CHECKING:
-    from pytest_flops.engines.jax.session import Session
+from pytest_flops.engines.jax.arrays import ARRAYS
+from pytest_flops.engines.jax.tracing.arguments import Graphs, Merge
+from pytest_flops.engines.jax.tracing.protocol import Role, TraceContext
 
 _ATTRIBUTE = "_flops_path"
+# Newer versions can also treat objects as trees, which would untie what they share.
+_AS_GRAPH = {"graph": True} if "graph" in inspect.signature(nnx.split).parameters else {}
+_merge = nnx.merge  # from before a trace patches it
 
 
 def _attach(module: Any, label: str) -> None:
@@ -20,20 +24,33 @@ def _attach(module: Any, label: str) -> None:
         vars(module)[_ATTRIBUTE] = label
 
 
-def _on_merge(session: Session, adopt: Callable[[Any], None]) -> None:
+def _on_merge(context: TraceContext, adopt: Callable[[Any], None]) -> None:
     def merge(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         merged = original(*args, **kwargs)
-        if session.is_active:
+        if context.activity.is_on:
             for item in merged if isinstance(merged, tuple | list) else [merged]:
                 adopt(item)
         return merged
 
-    session.patches.wrap(nnx, "merge", merge)
+    context.patches.wrap(nnx, "merge", merge)
 
 
+def _role(module: object, part: object) -> Role | None:
+    if isinstance(part, nnx.Param):
+        return Role.TRAINABLE
+    is_buffer = isinstance(part, (nnx.Variable, *ARRAYS)) and not isinstance(part, nnx.RngState)
+    return Role.BUFFER if is_buffer else None
+
+
+def _split(nodes: list[object]) -> tuple[object, Merge]:
+    graphdef, state = nnx.split(nodes, **_AS_GRAPH)
+    return state, lambda state: _merge(graphdef, state)
+
+
+GRAPHS = Graphs((nnx.Pytree,), (nnx.Variable,), lambda node: nnx.state(node, **_AS_GRAPH), _split)
 FAMILY = Family(
     module_type=nnx.Module,
-    weights=lambda module, part: [part] if isinstance(part, nnx.Param) else [],
+    role=_role,
     attach=_attach,
     attached=lambda module: vars(module).get(_ATTRIBUTE),
     evaluation_flags=("deterministic", "use_running_average"),

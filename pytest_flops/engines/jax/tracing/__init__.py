@@ -1,1 +1,1 @@
-"""Running a model on tracers, and marking its jaxpr with what only Python knows."""
+"""Running a model on tracers, to get jaxprs in which each equation shows its owner."""

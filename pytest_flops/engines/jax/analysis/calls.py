@@ -7,46 +7,46 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from typing import Any
 
-from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.marks import Context, Marks, Opening
-from pytest_flops.engines.jax.rules import bodies_of
-from pytest_flops.engines.jax.walk import Trips, trips_at
+from jax.extend.core import Jaxpr
+
+from pytest_flops.engines.jax.analysis.nesting import Nesting
+from pytest_flops.engines.jax.analysis.scopes import Opening, Position, Purpose, Scopes
 from pytest_flops.model.tree import Tree, parent_path
 
 
-def record(tree: Tree, jaxpr: Any, marks: Marks, trips: Trips) -> None:
+def record(tree: Tree, jaxpr: Jaxpr, scopes: Scopes, nesting: Nesting) -> None:
     described = set()
     first_use: dict[str, int] = {}
-    for (_, paths, site), times in _openings(jaxpr, Context(), marks, trips).items():
+    for (_, paths, call), times in _openings(jaxpr, nesting.start, scopes, nesting).items():
         for path in paths:
-            node = tree.node(path, site.kind if site else "")
+            node = tree.node(path, call.kind if call else "")
             above = path
             while above and above not in first_use:
                 first_use[above], above = len(first_use), parent_path(above)
-            if site is None or site.is_call:
+            if call is None or call.is_counted:
                 node.calls += max(times // len(paths), min(times, 1))
-            if site is not None and path not in described and (site.is_call or site.outputs):
+            if call is not None and path not in described and (call.is_counted or call.outputs):
                 described.add(path)
-                node.inputs, node.outputs = site.inputs, site.outputs
+                node.inputs, node.outputs = call.inputs, call.outputs
     for node in tree.nodes.values():  # NNX keeps attributes in the order of their names
         node.children.sort(key=lambda child: first_use.get(child.path, len(first_use)))
 
 
-def _openings(jaxpr: Any, outer: Context, marks: Marks, trips: Trips) -> Counter[Opening]:
+def _openings(jaxpr: Jaxpr, outer: Position, scopes: Scopes, nesting: Nesting) -> Counter[Opening]:
     """In the order of their first appearance."""
     counts: Counter[Opening] = Counter()
     direct: set[Opening] = set()
-    for eqn in compat.opened(jaxpr).eqns:
-        here, openings = marks.follow(outer, eqn)
-        if here.is_muted or here.is_transposed:
+    for eqn in jaxpr.eqns:
+        here, openings = scopes.follow(outer, eqn)
+        if here.purpose in (Purpose.SETUP, Purpose.LOSS) or here.is_transposed:
             continue
         for opening in openings:
             counts[opening] += 0
             direct.add(opening)
-        if bodies := bodies_of(eqn, trips_at(here.paths[0], trips)):
-            found = [_openings(body, here, marks, trips) for body, _ in bodies.runs]
+        bodies, inside = nesting.bodies_of(eqn, here)
+        if bodies and not bodies.is_kernel:
+            found = [_openings(body, inside, scopes, nesting) for body, _ in bodies.runs]
             if bodies.are_alternatives:
                 _keep_busiest(found)
             for openings_of_body, (_, times) in zip(found, bodies.runs, strict=True):
@@ -62,7 +62,7 @@ def _keep_busiest(branches: list[Counter[Opening]]) -> None:
     totals: list[Counter[tuple[str, ...]]] = [Counter() for _ in branches]
     for total, branch in zip(totals, branches, strict=True):
         for opening, times in branch.items():
-            total[opening.paths] += times * (opening.site is None or opening.site.is_call)
+            total[opening.paths] += times * (opening.call is None or opening.call.is_counted)
     for total, branch in zip(totals, branches, strict=True):
         for opening in branch:
             if max(totals, key=operator.itemgetter(opening.paths)) is not total:

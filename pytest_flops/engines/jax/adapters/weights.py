@@ -1,0 +1,24 @@
+"""Weights in pytrees, whose keys spell the paths of their modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from pytest_flops.engines.jax.tracing.arguments import Containers
+from pytest_flops.engines.jax.tracing.protocol import Role, Weight
+
+
+def key_names(keys: Sequence[object]) -> list[str]:
+    return [jax.tree_util.keystr((key,), simple=True) for key in keys]
+
+
+def weights_in(
+    tree: object, containers: Containers, role_of: Callable[[object], Role | None]
+) -> Iterator[Weight]:
+    """`role_of` gets each leaf or variable, and returns None for one that is no weight."""
+    for keys, leaf in jax.tree.leaves_with_path(tree, containers.is_variable):
+        if (role := role_of(leaf)) is not None:
+            names = key_names(keys)
+            yield from (Weight(array, role, names) for array in containers.arrays_in(leaf))

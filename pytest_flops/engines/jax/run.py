@@ -1,0 +1,134 @@
+"""Wiring the parts together for one count, and tracing again when an adapter asks for it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+import jax
+
+from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.costs.registry import Rules
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.adapters import adapter_for, graphs_in_use
+from pytest_flops.engines.jax.analysis.scopes import Scopes
+from pytest_flops.engines.jax.arrays import ARRAYS
+from pytest_flops.engines.jax.tracing import labelling
+from pytest_flops.engines.jax.tracing.activity import Activity
+from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
+from pytest_flops.engines.jax.tracing.backward import OwnGradients
+from pytest_flops.engines.jax.tracing.forward import trace
+from pytest_flops.engines.jax.tracing.interception import Interceptor
+from pytest_flops.engines.jax.tracing.modules import ModuleCalls
+from pytest_flops.engines.jax.tracing.passes import Passes
+from pytest_flops.engines.jax.tracing.protocol import Adapter, TraceContext
+from pytest_flops.engines.shared import patching, randomness
+from pytest_flops.engines.shared.interrupts import interruptible
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.snapshot import Snapshot
+from pytest_flops.meters.stream import Stream
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree
+
+_log = logging.getLogger(__name__)
+# Part of every jit cache's key, so that a count neither reads nor spoils the user's traces.
+_TRACE_KEY = jax.make_user_context()
+# What JAX and the libraries raise for trees whose structures differ.
+_MISMATCHES = (ValueError, TypeError, KeyError, AssertionError)
+
+
+def count(
+    model: object, args: tuple[object, ...], kwargs: dict[str, object], options: Options
+) -> Tree:
+    __tracebackhide__ = True
+    _check(options)
+    adapter = adapter_for(model)
+    while True:
+        try:
+            tree = _attempt(adapter, model, (args, kwargs), options)
+            break
+        except Exception as error:
+            if isinstance(error, NameError) and compat.is_unbound_axis(error):
+                raise FlopsError(
+                    f"The model uses a named axis that nothing binds ({error}). Give its size, "
+                    "such as .using(axes={'batch': 8}), or count the function that maps over it."
+                ) from error
+            if (reason := adapter.recovery(error)) is None:
+                raise
+            _log.debug("Tracing the model again: %s.", reason)
+    for reason in adapter.refinements():
+        _log.debug("Tracing the model again: %s.", reason)
+        try:
+            return _attempt(adapter, model, (args, kwargs), options)
+        except _MISMATCHES as error:
+            _log.debug("That trace failed, and is not used: %r", error)
+    return tree
+
+
+def _check(options: Options) -> None:
+    if options.device is not None:
+        raise ArgumentError(
+            "device= is for PyTorch. Leave it out: JAX traces a model for any device without one."
+        )
+    if options.execute == "sample":
+        raise ArgumentError(
+            "execute='sample' is for PyTorch. Leave it out: a JAX model is traced as under jit, "
+            "where it cannot read computed values. For an input's value, use spec(fill=...)."
+        )
+    for option in options.given(("loss", "input_grads")) if options.step else ():
+        raise ArgumentError(
+            f"With step=True the function takes its own gradient, so {option}= has no meaning. "
+            "Leave one of them out."
+        )
+
+
+def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Options) -> Tree:
+    __tracebackhide__ = True
+    tree, activity, containers = Tree("jax"), Activity(), Containers(graphs_in_use())
+    rules = Rules(options.costs, model)
+    scopes = Scopes(are_paths=adapter.is_function, is_step=options.step)
+    interceptor = Interceptor(tree, scopes, rules, activity, containers)
+    modules = ModuleCalls(tree, scopes, rules, interceptor, containers)
+    own_gradients = OwnGradients(activity)
+    stream = Stream(tree)
+    # The model gets copies of pytrees, but it can still reach static attributes and plain objects.
+    snapshot = Snapshot(tuple(cls for cls in ARRAYS if cls.__module__ != "numpy"), weights=())
+    with patching.exclusive() as patches:
+        patches.enter_context(patching.collector_paused())
+        snapshot.add((model, *arguments[0], *arguments[1].values()))
+        patches.callback(snapshot.restore)
+        _configure(patches, options)
+        patches.enter_context(activity.turned(on=True))
+        patches.enter_context(rules.in_force())
+        interceptor.install(patches)
+        labelling.install(patches)
+        own_gradients.install(patches)
+        context = TraceContext(options, tree, rules, patches, activity, containers, modules)
+        with interruptible():
+            traced = trace(context, adapter, arguments)
+            Passes(traced, stream, scopes, options).count(own_gradients.were_taken)
+            stream.close()
+    tree.notes.extend(snapshot.notes)
+    return tree
+
+
+def _configure(patches: Patches, options: Options) -> None:
+    patches.enter_context(randomness.seeded())
+    patches.enter_context(_TRACE_KEY(object()))
+    patches.enter_context(jax.disable_jit(False))
+    patches.enter_context(jax.check_tracer_leaks(False))  # we keep some, on purpose
+    if options.axes:
+        patches.enter_context(compat.named_axes(options.axes))
+
+
+def ambient_state() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """A way to count again later, under the mesh and precision that hold now."""
+    precision, mesh = compat.precision_as_now(), jax.sharding.get_abstract_mesh()
+
+    @contextlib.contextmanager
+    def as_now() -> Iterator[None]:
+        with precision(), jax.sharding.use_abstract_mesh(mesh):
+            yield
+
+    return as_now

@@ -1,0 +1,75 @@
+"""Differentiating a traced jaxpr, to get one that holds both passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr
+
+from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.analysis import scopes
+from pytest_flops.engines.jax.tracing.activity import Activity
+from pytest_flops.engines.jax.tracing.forward import Trace
+from pytest_flops.engines.shared.patching import Patches
+
+
+class Differentiated(NamedTuple):
+    """Both passes, over the trace's inputs."""
+
+    jaxpr: Jaxpr  # returns the outputs, their gradients, and then the inputs' gradients
+    consts: list[object]
+    gradients: int  # how many of the latter there are
+    other_results: list[jax.core.AbstractValue]  # of the call, which the gradient has no use for
+
+
+def differentiate(traced: Trace, forward: Jaxpr) -> Differentiated:
+    """`forward` is the part of the trace that computes the outputs to differentiate."""
+    __tracebackhide__ = True
+    read = {id(var) for eqn in forward.eqns for var in eqn.invars}
+    targets = set(map(id, forward.outvars))
+    outputs = zip(traced.jaxpr.outvars, traced.is_result, strict=True)
+    others = [var for var, is_result in outputs if is_result and id(var) not in targets]
+    # What a loss was computed from stays alive, since the caller holds it.
+    whole = compat.with_outputs(forward, [*forward.outvars, *(v for v in others if id(v) in read)])
+    wanted = [item.needs_gradient for item in traced.inputs]
+
+    def both_passes(*inputs: jax.Array) -> object:
+        def of_sources(*sources: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            given = iter(sources)
+            merged = [next(given) if needs else x for x, needs in zip(inputs, wanted, strict=True)]
+            results = compat.evaluate(whole, traced.consts, merged)
+            return results[: len(forward.outvars)], results[len(forward.outvars) :]
+
+        sources = (array for array, needs in zip(inputs, wanted, strict=True) if needs)
+        outputs, pullback, held = jax.vjp(of_sources, *sources, has_aux=True)
+        with jax.named_scope(scopes.BACKWARD):
+            with jax.named_scope(scopes.SEED):
+                seeds = list(map(compat.copy_of, outputs))
+            return outputs, held, seeds, pullback(seeds)
+
+    closed = jax.make_jaxpr(both_passes)(*(var.aval for var in forward.invars))
+    both = compat.opened(closed)
+    live = compat.without_dead_code(both, [True] * len(both.outvars))
+    inputs = set(map(id, forward.invars))
+    unused = {id(var): var.aval for var in others if id(var) not in read and id(var) not in inputs}
+    return Differentiated(live, list(closed.consts), sum(wanted), list(unused.values()))
+
+
+class OwnGradients:
+    """Marks the arrays that the model's own code takes a gradient for."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self.were_taken = False
+
+    def install(self, patches: Patches) -> None:
+        compat.on_linearize(patches, self._mark)
+
+    def _mark(self, primals: Sequence[jax.Array]) -> None:
+        if self._activity.is_on:
+            self.were_taken = True
+            with jax.named_scope(scopes.DIFFERENTIATED):
+                for primal in primals:
+                    compat.copy_of(primal)

@@ -1,0 +1,90 @@
+"""The arrays that exist before a call: weights, an optimizer's state and inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Hashable
+
+from jax.core import Tracer
+from jax.sharding import Sharding
+
+from pytest_flops.engines.jax.analysis.layouts import layout_of
+from pytest_flops.engines.jax.analysis.liveness import Liveness
+from pytest_flops.engines.jax.analysis.program import Inliner, Program
+from pytest_flops.engines.jax.arrays import Array, is_inexact
+from pytest_flops.engines.jax.tracing.forward import Trace
+from pytest_flops.engines.jax.tracing.protocol import Role, Weight
+from pytest_flops.meters.memory import Block
+from pytest_flops.meters.stream import Stream
+from pytest_flops.model.peak import MemoryKind
+from pytest_flops.model.spec import describe
+from pytest_flops.model.tree import Node, Tree, join_path
+
+
+class ExistingArrays:
+    """Gives each a block of memory, and afterwards gives the weights to their modules."""
+
+    def __init__(self, traced: Trace, stream: Stream) -> None:
+        self._traced = traced
+        self._stream = stream
+        self._blocks: dict[Hashable, Block] = {}  # of weights, by identity
+
+    def place(self, program: Program, inliner: Inliner, liveness: Liveness) -> None:
+        for item, value in zip(self._traced.inputs, program.inputs, strict=True):
+            nbytes = _shard_bytes(item.given) or layout_of(value.aval).nbytes
+            if item.weight is None:
+                block = self._stream.memory.existing(nbytes, MemoryKind.INPUTS)
+            else:
+                block = self._block_of(item.weight, nbytes)
+            liveness.given(value, block)
+            if value in inliner.donated:
+                self._stream.memory.release(block)  # until the program reads it
+        for weight in self._traced.weights:
+            nbytes = _shard_bytes(weight.array) or describe(weight.array).nbytes
+            block = self._block_of(weight, nbytes)
+            if (constant := inliner.constant(weight.array)) is not None:
+                liveness.given(constant, block)
+
+    def _block_of(self, weight: Weight, nbytes: int) -> Block:
+        if (identity := identity_of(weight)) not in self._blocks:
+            is_state = weight.role is Role.OPTIMIZER_STATE
+            kind = MemoryKind.OPTIMIZER_STATE if is_state else MemoryKind.WEIGHTS
+            self._blocks[identity] = self._stream.memory.existing(nbytes, kind)
+        return self._blocks[identity]
+
+    def hold_weights(self, trained: Collection[Hashable] | None) -> None:
+        """`trained` are the identities of what the model itself differentiates, if it does."""
+        for weight in self._traced.weights:
+            if weight.role is Role.OPTIMIZER_STATE:
+                continue
+            identity = identity_of(weight)
+            is_trainable = weight.role is Role.TRAINABLE and is_inexact(weight.array)
+            _owner(self._stream.tree, weight).hold(
+                identity,
+                0 if weight.role is Role.BUFFER else math.prod(weight.array.shape),
+                self._blocks[identity].nbytes,
+                is_trainable if trained is None else identity in trained,
+            )
+
+
+def identity_of(weight: Weight) -> Hashable:
+    return id(weight.array) if weight.identity is None else weight.identity
+
+
+def sharding_of(array: Array | None) -> Sharding | None:
+    """As the user gave it. The type of a traced array shows only explicit axes."""
+    sharding = None if isinstance(array, Tracer) else getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, Sharding) else None
+
+
+def _shard_bytes(array: Array | None) -> int | None:
+    if array is None or (sharding := sharding_of(array)) is None or sharding.num_devices == 1:
+        return None
+    whole = describe(array)
+    return whole.nbytes * math.prod(sharding.shard_shape(whole.shape)) // max(whole.size, 1)
+
+
+def _owner(tree: Tree, weight: Weight) -> Node:
+    paths = list(itertools.accumulate(weight.keys, join_path))
+    return tree.nodes[next((path for path in reversed(paths) if path in tree.nodes), "")]

@@ -1,0 +1,81 @@
+"""What the engine asks of the adapter of a model library, and what it gives the adapter."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from pytest_flops.costs.registry import Rules
+from pytest_flops.engines.jax.arrays import Array
+from pytest_flops.engines.jax.tracing.activity import Activity
+from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
+from pytest_flops.engines.jax.tracing.modules import ModuleCalls
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree
+
+
+class Role(enum.Enum):
+    """What an array that is no input is for."""
+
+    TRAINABLE = enum.auto()  # a parameter, which gets a gradient if it is of floating point
+    FROZEN = enum.auto()  # a parameter that gets none
+    BUFFER = enum.auto()  # other state: in `weight_bytes`, but not in `params`
+    OPTIMIZER_STATE = enum.auto()  # only in `peak_bytes`
+
+
+class Weight(NamedTuple):
+    """An array that a model or its optimizer holds."""
+
+    # The tracer that the adapter was given, from before the call. One that the model closes over
+    # is given as it is, and gets no gradient.
+    array: Array
+    role: Role
+    keys: Sequence[str]  # it belongs to the deepest module whose path these begin with
+    identity: Hashable = None  # the same for tied weights; by default, the array's
+
+
+class Holdings(NamedTuple):
+    """What a model held during one trace. Every other traced array is an input."""
+
+    weights: Sequence[Weight]
+    state: Sequence[Array] = ()  # after the call: the work of updating it is counted
+
+
+class TraceContext(NamedTuple):
+    """The parts of one trace that an adapter works with."""
+
+    options: Options
+    tree: Tree
+    rules: Rules
+    patches: Patches  # undone when the trace ends
+    activity: Activity  # patches are process-wide, and must do nothing unless this is on
+    containers: Containers
+    modules: ModuleCalls  # where the adapter sends each call of a module
+
+
+class Adapter(Protocol):
+    """Runs one model of one library. It serves each trace of that model in turn."""
+
+    @property
+    def is_function(self) -> bool:
+        """Whether named scopes outside modules spell paths."""
+
+    def begin(self, context: TraceContext, arguments: Arguments) -> object:
+        """Start to follow modules. Returns the arrays and objects to trace with the arguments."""
+
+    def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
+        """Give `call` the model, made of `begin`'s result with tracers in place of its arrays."""
+
+    def inputs(self, arguments: Arguments) -> object:
+        """The arguments without the model's parameters. The engine takes optimizer state out."""
+
+    def recovery(self, error: Exception) -> str | None:
+        """Prepare another trace that can get past this error, and say why; or return None."""
+
+    def refinements(self) -> Iterator[str]:
+        """After a trace that had to guess: prepare each better way in turn, and say why.
+
+        The first that succeeds gives the count. If none does, the guess stands.
+        """
