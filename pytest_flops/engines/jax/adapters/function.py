@@ -96,7 +96,8 @@ class FunctionAdapter:
         return None
 
     def refinements(self) -> Iterator[str]:
-        for self._guessing, reason in better_guesses(self._instances.values()):
+        for guessing, reason in better_guesses(self._instances.values()):
+            self._guessing = guessing
             yield reason
 
 

@@ -270,5 +270,6 @@ class InstanceAdapter:
         return None
 
     def refinements(self) -> Iterator[str]:
-        for self._guessing, reason in better_guesses([self._instances]):
+        for guessing, reason in better_guesses([self._instances]):
+            self._guessing = guessing
             yield reason

@@ -40,6 +40,13 @@ class Trace:
     is_result: list[bool]  # for each output: the model returned it, or stored it
     is_differentiated: list[bool]  # for each output
 
+    def values(self) -> list[Array | None]:
+        """For each input, the array or spec that the user gave. What is learnt has no value."""
+        return [
+            item.given if item.weight is None or item.weight.role is Role.BUFFER else None
+            for item in self.inputs
+        ]
+
 
 def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> Trace:
     __tracebackhide__ = True
