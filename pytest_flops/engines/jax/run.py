@@ -20,6 +20,7 @@ from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.backward import OwnGradients
 from pytest_flops.engines.jax.tracing.forward import trace
 from pytest_flops.engines.jax.tracing.interception import Interceptor
+from pytest_flops.engines.jax.tracing.masks import Masks
 from pytest_flops.engines.jax.tracing.modules import ModuleCalls
 from pytest_flops.engines.jax.tracing.passes import Passes
 from pytest_flops.engines.jax.tracing.protocol import Adapter, TraceContext
@@ -90,7 +91,7 @@ def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Opt
     scopes = Scopes(are_paths=adapter.is_function, is_step=options.step)
     interceptor = Interceptor(tree, scopes, rules, activity, containers)
     modules = ModuleCalls(tree, scopes, rules, interceptor, containers)
-    own_gradients = OwnGradients(activity)
+    own_gradients, masks = OwnGradients(activity), Masks()
     stream = Stream(tree)
     # The model gets copies of pytrees, but it can still reach static attributes and plain objects.
     snapshot = Snapshot(tuple(cls for cls in ARRAYS if cls.__module__ != "numpy"), weights=())
@@ -104,9 +105,12 @@ def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Opt
         interceptor.install(patches)
         labelling.install(patches)
         own_gradients.install(patches)
+        if options.attention == "masked":
+            masks.install(patches)
         context = TraceContext(options, tree, rules, patches, activity, containers, modules)
         with interruptible():
             traced = trace(context, adapter, arguments)
+            traced.jaxpr = masks.resolved(traced.jaxpr, traced.consts, traced.values(), tree)
             Passes(traced, stream, scopes, options).count(own_gradients.were_taken)
             stream.close()
     tree.notes.extend(snapshot.notes)
