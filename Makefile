@@ -1,15 +1,15 @@
 # Each target makes the virtual environment that it needs, under .venvs/.
 PYTHON ?= python3
-NEWER_PYTHON ?= python3.12
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 JOBS ?= 2
-
-TORCH := torch==2.13.0
-VISION := torch==2.14.1 torchvision==0.29.1
+# DEMO_ENV=test saves an install where `make test` has run.
+DEMO_ENV ?= demo
 
 .PHONY: demo test matrix install-check zoo bench clean
 
-demo: .venvs/demo/ready
-	@sh scripts/demo.sh "$(CURDIR)/.venvs/demo/bin/python"
+demo: .venvs/$(DEMO_ENV)/ready
+	@sh scripts/demo.sh "$(CURDIR)/.venvs/$(DEMO_ENV)/bin/python"
 
 test: .venvs/test/ready
 	.venvs/test/bin/ruff check .
@@ -19,12 +19,14 @@ test: .venvs/test/ready
 	.venvs/test/bin/python -m pytest -q -n $(JOBS)
 	cd example_project && ../.venvs/test/bin/python -m pytest -q -p no:asyncio
 
-MATRIX := no-framework torch-alone oldest-flax newest-flax
-matrix: $(MATRIX:%=.venvs/%/ready) install-check
-	for name in $(MATRIX); do echo "== $$name"; .venvs/$$name/bin/python -m pytest -q -n $(JOBS) || exit 1; done
+matrix: .venvs/no-framework/ready .venvs/oldest/ready .venvs/newest/ready
+	.venvs/no-framework/bin/python -m pytest -q -n $(JOBS)
+	.venvs/oldest/bin/python -m pytest -q -n $(JOBS) tests/engines
+	.venvs/newest/bin/python -m pytest -q -n $(JOBS) tests/engines
+	sh scripts/swap-baselines.sh "$(CURDIR)/.venvs/oldest/bin/python" "$(CURDIR)/.venvs/newest/bin/python"
 
 install-check:
-	sh scripts/install-check.sh "$(PYTHON)" "$(TORCH)"
+	sh scripts/install-check.sh "$(PYTHON)"
 
 zoo: .venvs/zoo/ready
 	.venvs/zoo/bin/python -c 'import timm, torchvision'
@@ -36,18 +38,18 @@ bench: .venvs/bench/ready
 clean:
 	rm -rf .venvs
 
-.venvs/demo/ready: PACKAGES = $(TORCH) -e '.[flax]'
-.venvs/test/ready: PACKAGES = $(TORCH) -e '.[flax]' --group test --group lint --group models
-.venvs/bench/ready: PACKAGES = $(TORCH) -e '.[flax]' --group bench
-.venvs/zoo/ready: PACKAGES = $(VISION) timm -e . --group test
-.venvs/no-framework/ready: PACKAGES = -e . --group test --group oldest
-.venvs/torch-alone/ready: PACKAGES = $(TORCH) -e . --group test
-.venvs/oldest-flax/ready: PACKAGES = jax==0.10.0 flax==0.12.8 -e . --group test --group oldest
-.venvs/newest-flax/ready: PACKAGES = -e '.[flax]' equinox optax --group test
-.venvs/newest-flax/ready: override PYTHON = $(NEWER_PYTHON)
+.venvs/demo/ready: PACKAGES = --group frameworks
+.venvs/test/ready: PACKAGES = --group frameworks --group test --group lint --group models
+.venvs/bench/ready: PACKAGES = --group frameworks --group bench
+.venvs/zoo/ready: PACKAGES = torch==2.14.1 torchvision==0.29.1 timm --group test
+.venvs/no-framework/ready: PACKAGES = --group test --group lower-bounds
+.venvs/oldest/ready: PACKAGES = --group test --group oldest
+.venvs/oldest/ready: override PYTHON = $(OLDEST_PYTHON)
+.venvs/newest/ready: PACKAGES = --group test --group newest
+.venvs/newest/ready: override PYTHON = $(NEWEST_PYTHON)
 
 .venvs/%/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install -q 'pip>=25.1'
-	$(@D)/bin/python -m pip install -q $(PACKAGES)
+	$(@D)/bin/python -m pip install -q -e . $(PACKAGES)
 	@touch $@

@@ -14,7 +14,7 @@ if typing.TYPE_CHECKING:
     from pytest_flops.costs.registry import register_cost
     from pytest_flops.model.spec import spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Cost", "FlopsError", "Report", "UncountedWarning", "count", "register_cost", "spec"]
 
 # Imported on first use, since pytest loads this package for every suite.

@@ -1,21 +1,28 @@
 #!/bin/sh
-# Installs from a wheel, an sdist and a git URL, outside the checkout, and runs the example project.
+# Installs from a wheel and from a git URL, outside the checkout. Each install records and checks
+# baselines in a copy of the example project.
 set -eu
-python=$1 torch=$2 checkout=$PWD
+python=$1 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -R example_project "$work/project"
-cd "$work"
+cd "$work/project"
 
-"$python" -m venv builder
-builder/bin/python -m pip install -q build
-builder/bin/python -m build --outdir dist "$checkout" >/dev/null
-"$python" -m venv user
+"$python" -m venv "$work/user"
+python=$work/user/bin/python
+"$python" -m pip install -q 'pip>=25.1' build
+"$python" -m pip install -q --group "$checkout/pyproject.toml:frameworks"
+# This builds the wheel from the sdist, so it checks both.
+"$python" -m build --outdir "$work/dist" "$checkout" >/dev/null
 
-for source in "file://$(echo "$work"/dist/*.whl)" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://localhost$checkout"; do
+for source in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$checkout"; do
     echo "== $source"
-    user/bin/python -m pip install -q "$torch" "pytest-flops[torch,flax] @ $source"
-    (cd project && ../user/bin/python -m pytest -q --flops-report=html)
-    test -f user/lib/python*/site-packages/pytest_flops/py.typed
-    user/bin/python -m pip uninstall -q -y pytest-flops
+    "$python" -m pip install -q "pytest-flops[torch,flax] @ $source"
+    test -f "$work"/user/lib/python*/site-packages/pytest_flops/py.typed
+    rm -rf tests/__flops__ flops-report.html
+    "$python" -m pytest -q tests/test_convnet.py tests/test_tagger.py --flops-update-baseline
+    "$python" -m pytest -q tests/test_convnet.py tests/test_tagger.py --flops-report=html
+    test -s tests/__flops__/test_convnet.json
+    test -s flops-report.html
+    "$python" -m pip uninstall -q -y pytest-flops
 done
