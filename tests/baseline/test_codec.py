@@ -18,43 +18,138 @@ from pytest_flops import FlopsError
 from pytest_flops.baseline import codec, store
 from pytest_flops.baseline.codec import UnreadableBaseline
 from pytest_flops.baseline.entry import Entry, Key, Line
+from pytest_flops.baseline.routing import Routing
 
 FORMATS = Path(__file__).with_name("formats")
-SAMPLE = (FORMATS / "1.json").read_bytes()
+RELEASED, SAMPLE = ((FORMATS / f"{version}.json").read_bytes() for version in (1, 2))
+FLOPS = "forward", "backward", "matmul_forward", "matmul_backward"
+PER_DEVICE = [f"per_device.{name}" for name in FLOPS]
+
+
+def line(kind, *flops, names=FLOPS, sum_of=0, **more):
+    figures = dict(zip(names, flops, strict=True)) | more
+    return Line(kind, {name: figure for name, figure in figures.items() if figure}, sum_of)
+
+
+def unsharded(kind, *flops, **more):
+    return line(kind, *flops, *flops, names=[*FLOPS, *PER_DEVICE], **more)
+
+
 MLP = Entry(
     inputs=((2, 8),),
     training=True,
-    params=144,
     rules=1,
     libraries={"torch": "2.13"},
     reads_values=False,
     depth=None,
     modules={
-        "": Line("Sequential", 544, 816, 512, 768),
-        "10": Line("Linear", 272, 544, 256, 512),
-        "2": Line("Linear", 272, 272, 256, 256),
+        "": line("Sequential", 544, 816, 512, 768, params=144),
+        "10": line("Linear", 272, 544, 256, 512),
+        "2": line("Linear", 272, 272, 256, 256),
     },
+    known=frozenset({*FLOPS, "params"}),
 )
 DECODE = Entry(
     inputs=((1, 128), ()),
     training=None,
-    params=0,
     rules=1,
     libraries={"jax": "0.10", "flax": "0.12"},
     reads_values=True,
     depth=0,
-    modules={"": Line("", 10**20 + 1, None, 4, None)},
+    modules={"": line("", 10**20 + 1, 0, 4, 0)},
+    known=frozenset({"forward", "matmul_forward", "params"}),
+    unknown=frozenset({"backward", "matmul_backward"}),
 )
-ENTRIES = {Key("test_mlp", "model"): MLP, Key("TestNet::test_x[é]", "decode"): DECODE}
+WHOLE = {
+    "params": 192,
+    "trainable_params": 64,
+    "weight_bytes": 384,
+    "activation_bytes": 96,
+    "peak_bytes": 700,
+    "moved_bytes": 1500,
+    "host_syncs": 1,
+    "matmul_by_dtype": 2304,
+}
+DTYPES = {"matmul_by_dtype.bfloat16": 2000, "matmul_by_dtype.float32": 304}
+LAYER = {"activation_bytes": 32, "matmul_by_dtype": 384, "matmul_by_dtype.bfloat16": 384}
+EXPERTS = Entry(
+    inputs=((2, 8),),
+    input_dtypes=("bfloat16",),
+    training=True,
+    rules=2,
+    libraries={"torch": "2.13"},
+    reads_values=True,
+    routing=Routing("0a1b2c3d", "4e5f6a7b"),
+    depth=None,
+    modules={
+        "": unsharded("Net", 768, 1536, 768, 1536, **WHOLE, **DTYPES, **{PER_DEVICE[0]: 640}),
+        "experts_*": unsharded("Linear", 256, 512, 256, 512, sum_of=40, host_syncs=1),
+        **{f"layers_{i}": unsharded("Linear", 128, 256, 128, 256, **LAYER) for i in (0, 1, 7)},
+        "{0..1}": unsharded("Linear", 128, 256, 128, 256, **{PER_DEVICE[0]: 0}),
+    },
+    known=frozenset({*FLOPS, *PER_DEVICE, *WHOLE, "recompute", "matmul_recompute"}),
+    unknown=frozenset({"collective_bytes", "collectives"}),
+)
+OLD = {Key("TestNet::test_x[é]", "decode"): DECODE}
+ENTRIES = OLD | {Key("test_experts", "model"): EXPERTS}
+SAMPLES = {1: OLD | {Key("test_mlp", "model"): MLP}, 2: ENTRIES}
 
 
 @pytest.mark.parametrize("version", range(1, codec.FORMAT + 1))
 def test_every_released_format_opens_whole(version):
-    assert store.read(FORMATS / f"{version}.json").entries == ENTRIES
+    assert store.read(FORMATS / f"{version}.json").entries == SAMPLES[version]
 
 
 def test_writing_gives_the_current_sample():
     assert codec.encode(ENTRIES) == (FORMATS / f"{codec.FORMAT}.json").read_bytes()
+
+
+def test_a_format_1_entry_keeps_its_lines_in_a_newer_file():
+    rewritten = codec.encode(codec.decode(RELEASED).entries)
+    assert rewritten == RELEASED.replace(b'"format": 1', b'"format": 2')
+
+
+def test_braces_in_a_format_1_path_are_no_run():
+    (entry,) = (
+        entry
+        for entry in codec.decode(RELEASED.replace(b'"10"', b'"{3..5}"')).entries.values()
+        if entry.training
+    )
+    assert set(entry.modules) == {"", "2", "{3..5}"}
+
+
+def conflict(ours, theirs):
+    return b"<<<<<<< ours\n" + ours + b"=======\n" + theirs + b">>>>>>> theirs\n"
+
+
+def test_a_conflict_between_formats_keeps_both_sides():
+    baseline = codec.decode(conflict(RELEASED, SAMPLE))
+    assert (baseline.entries, baseline.disputed) == (SAMPLES[1] | SAMPLES[2], set())
+    assert baseline.needs_repair
+
+
+def repeated(start, end, change=(b"", b"")):
+    """The sample with one stretch twice, as a merge without a conflict can leave it."""
+    first = SAMPLE.index(start)
+    stretch = SAMPLE[first : SAMPLE.index(end, first)]
+    return SAMPLE[:first] + stretch.replace(*change) + SAMPLE[first:]
+
+
+@pytest.mark.parametrize(
+    ("content", "disputed"),
+    [
+        (repeated(b'"TestNet', b'"test_experts'), []),
+        (repeated(b'"TestNet', b'"test_experts', (b"128", b"64")), list(OLD)),
+        (repeated(b'"peak_bytes', b'"moved'), ENTRIES.keys() - OLD),
+        (repeated(b'"layers_', b'"{{'), ENTRIES.keys() - OLD),
+        (repeated(b'"layers_', b'"{{', (b"{0..1,7}", b"7")), ENTRIES.keys() - OLD),
+    ],
+    ids=["an equal test", "a test", "a figure", "a line", "a module of a run"],
+)
+def test_a_repeated_key_disputes_only_its_entry(content, disputed):
+    baseline = codec.decode(content)
+    assert (baseline.needs_repair, baseline.disputed) == (True, set(disputed))
+    assert baseline.entries == {key: ENTRIES[key] for key in ENTRIES if key not in disputed}
 
 
 @pytest.mark.parametrize(
@@ -77,15 +172,22 @@ DAMAGE = {
     "truncated": (SAMPLE[:300], "not valid JSON at line"),
     "not text": (SAMPLE.replace("é".encode(), b"\xe9"), "not valid text"),
     "a list": (b"[]", "the top level is not an object"),
-    "newer": (b'{"format": 2, "other": 1}', "newer format 2.*Upgrade"),
+    "newer": (b'{"format": 3, "other": 1}', "newer format 3.*Upgrade"),
     "no format": (b'{"tests": {}}', "lacks 'format'"),
     "deep": (b"[" * 10**6, "nested too deeply"),
     "long number": (b"9" * 10**6, "thousands of digits"),
-    "float": (SAMPLE.replace(b"544,", b"544.0,"), "'test_mlp' > 'model' > modules > '' > forward"),
-    "negative": (SAMPLE.replace(b"144", b"-144"), "params is not a whole number"),
-    "bool": (SAMPLE.replace(b"144", b"true"), "params is not a whole number"),
+    "float": (
+        RELEASED.replace(b"544,", b"544.0,"),
+        "'test_mlp' > 'model' > modules > '' > forward",
+    ),
+    "negative": (RELEASED.replace(b"144", b"-144"), "params is not a whole number"),
+    "bool": (RELEASED.replace(b"144", b"true"), "params is not a whole number"),
     "unknown key": (SAMPLE.replace(b'"params"', b'"mine": 1, "params"'), "unknown key 'mine'"),
-    "repeated key": (SAMPLE.replace(b'"10"', b'"2"'), "'2' stands twice"),
+    "format 2 as 1": (SAMPLE.replace(b'"format": 2', b'"format": 1'), "unknown key 'input_dtypes'"),
+    "text for bytes": (SAMPLE.replace(b"700", b'"1 GiB"'), "peak_bytes is not a whole number"),
+    "unknown part": (SAMPLE.replace(b'{"forward": 0}', b'{"up": 0}'), "per_device is not an obj"),
+    "endless run": (SAMPLE.replace(b"0..1,7", b"0..999999999"), "too many modules"),
+    "backward run": (SAMPLE.replace(b"0..1,7", b"7..1"), "7..1, which goes backwards"),
     "no root": (SAMPLE.replace(b'"": {', b'"x": {'), "lacks the whole model's line"),
     "open conflict": (b"<<<<<<< HEAD\n" + SAMPLE, "starts at line 1 has no end"),
     "broken side": (b"<<<<<<< a\n" + SAMPLE + b"=======\n{\n>>>>>>> b\n", "one side of its merge"),
@@ -147,7 +249,7 @@ def test_a_file_system_that_cannot_lock_a_folder(tmp_path, monkeypatch):
 def test_any_names_survive_in_any_order(names):
     entries = {
         Key(*key): dataclasses.replace(
-            MLP, modules={"": MLP.root, path: MLP.root._replace(kind=path)}
+            MLP, modules={"": MLP.root, **{f"{path}.{i}": line(path, 1, 2, 1, 2) for i in (0, 1)}}
         )
         for key, path in names.items()
     }
@@ -159,4 +261,6 @@ def test_any_names_survive_in_any_order(names):
 def test_a_changed_file_is_refused_or_loses_nothing(start, length, inserted):
     content = SAMPLE[:start] + inserted + SAMPLE[start + length :]
     with contextlib.suppress(UnreadableBaseline):
-        assert json.loads(codec.encode(codec.decode(content).entries)) == json.loads(content)
+        baseline = codec.decode(content)
+        if not baseline.needs_repair:
+            assert json.loads(codec.encode(baseline.entries)) == json.loads(content)

@@ -21,19 +21,26 @@ DRIVER = """
     .map(cell => [cell.textContent,
       [cell.offsetWidth / cell.parentNode.offsetWidth, style(cell).backgroundColor]]));
   const forward = shown();
-  page.querySelector('label[for=backward]').click();
+  const choose = name =>
+    [...page.querySelectorAll('label')].find(label => label.textContent == name).click();
+  choose('activation_bytes');
+  const saved = shown();
+  choose('backward');
+  const bars = [...page.querySelectorAll('.timeline i')]
+    .map(bar => [bar.offsetHeight / bar.parentNode.clientHeight, bar.className]);
   const fetched = this.contentWindow.performance.getEntriesByType('resource').length;
-  document.title = JSON.stringify([forward, shown(), fetched]);
+  document.title = JSON.stringify([forward, shown(), saved, bars, fetched]);
 "></iframe>
 """
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
-def test_the_icicle_chart_switches_passes_and_colours_growth(project):
+def test_the_charts_switch_quantities_fold_layers_and_colour_growth(project):
     project.measure("{'same': (250, 800), 'grown': (100, 100), 'less': (900, 100)}").record()
-    project.measure("{'same': (250, 800), 'grown': (500, 100), 'less': (250, 100)}").run(
-        "--flops-report=html"
-    )
+    project.measure(
+        "{'same': (250, 800), 'grown': (500, 100), 'less': (250, 100)}, params=0, "
+        "saves={'l.0': 100, 'l.1': 100, 'l.2': 100, 'same': 100}"
+    ).run("--flops-report=html")
     driver = project.path / "driver.html"
     driver.write_text(DRIVER % html.escape((project.path / "flops-report.html").read_text()))
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom
@@ -46,7 +53,7 @@ def test_the_icicle_chart_switches_passes_and_colours_growth(project):
     ]
     command += ["--no-sandbox"] * (os.geteuid() == 0)
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    forward, backward, fetched = json.loads(re.search("<title>(.*?)</title>", dom)[1])
+    forward, backward, saved, bars, fetched = json.loads(re.search("<title>(.*?)</title>", dom)[1])
 
     names = "same", "grown", "less"
     assert [forward[name][0] for name in names] == pytest.approx([0.25, 0.5, 0.25], abs=0.01)
@@ -56,3 +63,7 @@ def test_the_icicle_chart_switches_passes_and_colours_growth(project):
     )
     assert (grown[0] > 2 * grown[2], less[2] > 2 * less[0]) == (True, True)  # red, and blue
     assert (backward["grown"][1], fetched) == (forward["same"][1], 0)
+    assert saved.keys() == {"(model)", "l", "{0..2}", "same"}
+    assert saved["{0..2}"][0] == pytest.approx(0.75, abs=0.01)
+    assert [height for height, _ in bars] == pytest.approx([0, 0.25, 0.5, 0.75, 1], abs=0.01)
+    assert [kind for _, kind in bars] == ["forward"] * 4 + ["peak"]
