@@ -8,6 +8,7 @@ import typing
 
 if typing.TYPE_CHECKING:
     from pytest_flops.api.counting import count
+    from pytest_flops.api.mesh import fake_mesh
     from pytest_flops.api.report import Report
     from pytest_flops.common.errors import FlopsError, UncountedWarning
     from pytest_flops.costs.cost import Cost
@@ -15,7 +16,16 @@ if typing.TYPE_CHECKING:
     from pytest_flops.model.spec import spec
 
 __version__ = "0.2.0"
-__all__ = ["Cost", "FlopsError", "Report", "UncountedWarning", "count", "register_cost", "spec"]
+__all__ = [
+    "Cost",
+    "FlopsError",
+    "Report",
+    "UncountedWarning",
+    "count",
+    "fake_mesh",
+    "register_cost",
+    "spec",
+]
 
 # Imported on first use, since pytest loads this package for every suite.
 _HOMES = {
@@ -24,6 +34,7 @@ _HOMES = {
     "Report": "api.report",
     "UncountedWarning": "common.errors",
     "count": "api.counting",
+    "fake_mesh": "api.mesh",
     "register_cost": "costs.registry",
     "spec": "model.spec",
 }

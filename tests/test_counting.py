@@ -12,8 +12,8 @@ from tests import fake_engine
 
 
 def test_the_public_names():
-    names = ["Cost", "FlopsError", "Report", "UncountedWarning", "count", "register_cost", "spec"]
-    assert pytest_flops.__all__ == names
+    classes = ["Cost", "FlopsError", "Report", "UncountedWarning"]
+    assert pytest_flops.__all__ == [*classes, "count", "fake_mesh", "register_cost", "spec"]
 
 
 @pytest.mark.parametrize(

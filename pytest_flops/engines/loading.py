@@ -31,7 +31,7 @@ def choose(model: object, arguments: object, options: Options) -> Engine:
         )
     if (options.framework or infer(model, arguments)) == "torch":
         return _torch(options)
-    _require("jax")
+    require("jax")
     from pytest_flops.engines import jax
 
     return jax
@@ -57,13 +57,13 @@ def _torch(options: Options) -> WatchingEngine:
             f"{option}= is for JAX, and this is a PyTorch model. Leave it out. In PyTorch, "
             "requires_grad_(False) freezes weights, and watch counts a whole training step."
         )
-    _require("torch")
+    require("torch")
     from pytest_flops.engines import torch
 
     return torch
 
 
-def _require(framework: str) -> None:
+def require(framework: str) -> None:
     try:
         importlib.import_module(framework)
     except ImportError as error:

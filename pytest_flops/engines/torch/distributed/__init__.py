@@ -1,0 +1,1 @@
+"""Sharded and replicated models, and the collectives between their ranks."""
