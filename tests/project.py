@@ -1,5 +1,6 @@
 """A user's project under `pytester`, on the fake engine."""
 
+import importlib
 import json
 import textwrap
 from pathlib import Path
@@ -11,6 +12,10 @@ PRELUDE = """import os, unittest, pytest
 from pytest_flops import spec
 budget = pytest.mark.flops_budget
 """
+
+# pytester unloads whatever a run imports, so each run would import these again.
+for _module in ("plugin.worker", "plugin.baselines", "plugin.inventory", "render.table"):
+    importlib.import_module(f"pytest_flops.{_module}")
 
 
 class Project:
@@ -41,19 +46,36 @@ class Project:
         assert self.run(UPDATE, *arguments).ret == 0
         return self
 
+    def record_in_format_1(self, **sizes):
+        """As the first release recorded `flops({"a": size})` in each of these tests."""
+
+        def entry(size):
+            line = {"forward": size, "backward": 2 * size}
+            line |= {f"matmul_{which}": figure for which, figure in line.items()}
+            fields = {"inputs": [], "training": None, "params": 10, "rules": 1, "libraries": {}}
+            modules = {"": {"class": "", **line}, "a": {"class": "Layer", **line}}
+            return {"model": {**fields, "reads_values": False, "depth": None, "modules": modules}}
+
+        self.baseline().parent.mkdir(exist_ok=True)
+        tests = {test: entry(size) for test, size in sizes.items()}
+        self.baseline().write_text(json.dumps({"format": 1, "tests": tests}, indent=2))
+        return self
+
     def baseline(self, stem="test_a"):
         return self.path / "__flops__" / f"{stem}.json"
 
     def recorded(self, stem="test_a"):
         """Each entry's forward FLOPs, by `test` or `test/name`."""
-        if not self.baseline(stem).exists():
-            return {}
-        tests = json.loads(self.baseline(stem).read_bytes())["tests"]
-        return {
-            test if name == "model" else f"{test}/{name}": entry["modules"][""]["forward"]
-            for test, measurements in tests.items()
-            for name, entry in measurements.items()
-        }
+        return recorded_in(self.baseline(stem))
+
+
+def recorded_in(path):
+    tests = json.loads(path.read_bytes())["tests"] if path.exists() else {}
+    return {
+        test if name == "model" else f"{test}/{name}": entry["modules"][""]["forward"]
+        for test, measurements in tests.items()
+        for name, entry in measurements.items()
+    }
 
 
 def passes(result, *said):

@@ -24,7 +24,7 @@ def function_of(test: str) -> str:
 
 
 def orphans(folder: Path) -> list[Path]:
-    """The baselines of a folder whose test file, of any type, is gone."""
+    """The baselines of a folder that has no test file, of any type, for them."""
     try:
         baselines = [path for path in (folder / FOLDER).iterdir() if path.suffix == ".json"]
         stems = {path.stem for path in folder.iterdir() if not path.is_dir()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from pytest_flops.baseline.entry import Key
@@ -12,6 +13,7 @@ FILE_GONE = "its test file is gone"
 FUNCTION_GONE = "its test is gone"
 NOT_MEASURED = "its test passed without taking this measurement"
 ID_GONE = "its test has no such parameter id"
+MOVED = "its test is now recorded under its full name"
 
 
 @dataclass
@@ -20,20 +22,34 @@ class Evidence:
 
     is_gone: bool = False
     tests: set[str] | None = None  # all that the file has, if it was fully collected
+    short_keys: dict[str, str] = field(default_factory=dict)  # that nested tests may still have
     measured: dict[str, set[str]] = field(default_factory=dict)  # by each test that wholly passed
 
 
-def stale(keys: Iterable[Key], evidence: Evidence) -> dict[Key, str]:
+def stale(keys: Collection[Key], evidence: Evidence) -> dict[Key, str]:
     """Each entry that has no test, with the reason."""
-    functions = set(map(function_of, evidence.tests or ()))
+    heirs = defaultdict(list)
+    for test, short_key in evidence.short_keys.items():
+        heirs[short_key].append(test)
+    functions = set(map(function_of, [*(evidence.tests or ()), *heirs]))
+
+    def is_not_measured(key: Key) -> bool:
+        return key.test in evidence.measured and key.name not in evidence.measured[key.test]
 
     def reason(key: Key) -> str | None:
         if evidence.is_gone:
             return FILE_GONE
         if key.test in evidence.measured:
-            return None if key.name in evidence.measured[key.test] else NOT_MEASURED
+            return NOT_MEASURED if is_not_measured(key) else None
         if evidence.tests is None or key.test in evidence.tests:
             return None
+        if key.test in heirs:
+            full_keys = [Key(test, key.name) for test in heirs[key.test]]
+            if all(map(is_not_measured, full_keys)):
+                return NOT_MEASURED
+            return (
+                MOVED if all(full in keys or is_not_measured(full) for full in full_keys) else None
+            )
         return ID_GONE if function_of(key.test) in functions else FUNCTION_GONE
 
     return {key: why for key in keys if (why := reason(key))}

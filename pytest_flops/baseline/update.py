@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_flops.baseline import store
-from pytest_flops.baseline.entry import Entries, Key
+from pytest_flops.baseline.entry import Entries, Entry, Key
 
 
 @dataclass
 class Update:
+    """What `apply` did to a file."""
+
     added: int = 0
-    changed: int = 0
+    changed: dict[Key, Entry | None] = field(default_factory=dict)  # what each was, if undisputed
     pruned: set[Key] = field(default_factory=set)
     repaired: bool = False
     unsettled: set[Key] = field(default_factory=set)  # disputed, so the file was left alone
@@ -32,9 +34,11 @@ def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
         known = baseline.keys()
         update = Update(
             added=len(recorded.keys() - known),
-            changed=sum(
-                baseline.entries.get(key) != recorded[key] for key in known & recorded.keys()
-            ),
+            changed={
+                key: baseline.entries.get(key)
+                for key in known & recorded.keys()
+                if baseline.entries.get(key) != recorded[key]
+            },
             pruned=known.intersection(dead),
             repaired=baseline.needs_repair,
         )

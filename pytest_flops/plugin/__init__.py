@@ -5,18 +5,28 @@ PYTEST_DONT_REWRITE: pytest 8.4 would warn when a second run in one process load
 
 from __future__ import annotations
 
+import sys
+import types
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_flops.plugin import options
 from pytest_flops.plugin.collection import Collection
-from pytest_flops.plugin.recorder import Recorder
+from pytest_flops.plugin.controller import Controller
+from pytest_flops.plugin.naming import MARKER
 
 if TYPE_CHECKING:
     from pytest_flops.api.counting import Counter
 
 _COLLECTION = pytest.StashKey[Collection]()
+_MARKER_HELP = (
+    f"{MARKER}(forward=None, *, backward, total, recompute, params, trainable_params, "
+    "weight_bytes, activation_bytes, peak_bytes, moved_bytes, host_syncs, matmul_by_dtype, "
+    "collective_bytes, collectives, per_device, modules, max_order, tolerance, metric, track, "
+    "baseline, depth, allow_uncounted, name): set ceilings on what the flops fixture counts, "
+    "such as forward='9G' or peak_bytes='80 GiB', and say how it is compared with its baseline"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,25 +34,34 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "flops_budget(forward=None, *, backward, total, params, modules, tolerance, metric, "
-        "baseline, depth, allow_uncounted, max_order, name): limit what the flops fixture counts",
-    )
+    _forget_unloaded_modules()
+    config.addinivalue_line("markers", _MARKER_HELP)
     settings = options.read(config)
     collection = config.stash[_COLLECTION] = Collection(config, settings, _FIXTURE_FUNCTION)
     config.pluginmanager.register(collection, "flops-collection")
     if not hasattr(config, "workerinput"):  # under pytest-xdist, only the controller writes
-        config.pluginmanager.register(Recorder(config, settings, collection), "flops-recorder")
+        config.pluginmanager.register(Controller(config, settings, collection), "flops-controller")
+
+
+def _forget_unloaded_modules() -> None:
+    """After a run in its own process, pytester takes that run's imports out of `sys.modules`.
+
+    They stay attributes of their packages, so a later run would mix two copies of our classes.
+    """
+    for package_name in [name for name in sys.modules if name.startswith("pytest_flops")]:
+        package = sys.modules[package_name]
+        for name, value in list(vars(package).items()) if hasattr(package, "__path__") else ():
+            if isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
+                delattr(package, name)
 
 
 @pytest.fixture
 def flops(request: pytest.FixtureRequest) -> Counter:
-    """Count a model's FLOPs, and hold them against the test's budget and baseline.
+    """Count a model's FLOPs and memory, and check them against the test's budget and baseline.
 
     Call it as `flops(model, *inputs)`, or with options as `flops.using(...)(model, *inputs)`.
     """
-    return request.config.stash[_COLLECTION].checker().meter_for(request)
+    return request.config.stash[_COLLECTION].worker.counter_for(request)
 
 
 _FIXTURE_FUNCTION = flops.__wrapped__  # type: ignore[attr-defined]

@@ -16,6 +16,8 @@ from pytest_flops.plugin.marker import Budgets
 
 @dataclass
 class Measurement:
+    """One count of a test, with the budget that applies to it."""
+
     tree: Tree
     budget: Budget
     findings: list[Finding]  # those that need no baseline
@@ -31,7 +33,7 @@ class Attempt:
         self.is_partial = False  # a subtest failed or was skipped
 
 
-class Meter(Counter):
+class GatedCounter(Counter):
     """`count`, with each result kept for the gate."""
 
     def __init__(self, attempt: Attempt) -> None:

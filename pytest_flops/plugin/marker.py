@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import pytest
 
 from pytest_flops.common.errors import ArgumentError
 from pytest_flops.gate.budget import Budget, parse_marker
-from pytest_flops.plugin.collection import MARKER
+from pytest_flops.plugin.naming import MARKER
 
 
 class Budgets:
-    def __init__(self, item: pytest.Item, defaults: Mapping[str, Any]) -> None:
+    """The budget of each measurement of one test, from its markers and the ini keys."""
+
+    def __init__(self, item: pytest.Item, defaults: Mapping[str, object]) -> None:
         self._defaults = defaults
-        self._markers: list[tuple[str | None, dict[str, Any]]] = []  # the closest comes last
+        self._markers: list[tuple[str | None, dict[str, object]]] = []  # the closest comes last
         for marks in reversed(list(_levels(item))):
             try:
                 level = [parse_marker(mark.args, mark.kwargs) for mark in reversed(marks)]

@@ -2,40 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import pytest
 
 from pytest_flops.baseline.paths import FOLDER
 
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
+_WRONG_TYPE = (TypeError, ValueError, AttributeError, pytest.UsageError)
+_IniType = Literal["string", "args", "bool", "int", "float"]
 # Each key's help, and the types that it may have: pytest's native TOML table does not convert.
-_INI_KEYS: dict[str, tuple[str, tuple[Any, ...]]] = {
+_INI_KEYS: dict[str, tuple[str, tuple[_IniType, ...]]] = {
     "tolerance": (
         "Growth allowed over a baseline, as 0.02 or 2% (default: 1%)",
         ("string", "float"),
     ),
-    "metric": ("What budgets look at: all (default) or matmul", ("string",)),
+    "metric": ("Which FLOPs budgets look at: all (default) or matmul", ("string",)),
+    "track": (
+        "Quantities to record and check besides FLOPs, such as peak_bytes, or none (default: all)",
+        ("args", "string"),
+    ),
     "depth": ("Record modules down to this depth (default: all)", ("string", "int")),
     "allow_uncounted": ("Operations that may stay uncounted", ("args", "string")),
     "strict": ("Fail on notes too", ("bool", "string")),
+    "junit_properties": (
+        "Give each test its figures as JUnit properties (default: true)",
+        ("bool", "string"),
+    ),
 }
 
 
 class Output(NamedTuple):
+    """One report that the run was asked for."""
+
     kind: str
     path: Path | None  # None for the terminal
 
 
 class Settings(NamedTuple):
+    """The run's flags and ini keys, checked."""
+
     update: bool
     prune: bool
     prune_params: bool
     strict: bool
+    junit_properties: bool
     outputs: list[Output]
-    defaults: dict[str, Any]  # fields of Budget
+    defaults: dict[str, object]  # fields of Budget
 
 
 def add_to(parser: pytest.Parser) -> None:
@@ -69,42 +85,50 @@ def read(config: pytest.Config) -> Settings:
     if option.flops_prune_params and not option.flops_prune:
         raise pytest.UsageError("--flops-prune-params widens --flops-prune. Give both.")
     given = {key: value for key in _INI_KEYS if (value := _ini(config, key)) not in (None, "")}
-    strict = given.pop("strict", False)
-    if strict not in (True, False, "true", "false"):
-        raise pytest.UsageError(f"flops_strict={strict!r} cannot be used: give true or false.")
+    strict = _switch("strict", given.pop("strict", False))
+    junit_properties = _switch("junit_properties", given.pop("junit_properties", True))
     outputs = [_output(text, config.invocation_params.dir) for text in option.flops_report or ()]
     return Settings(
         update=option.flops_update_baseline,
         prune=option.flops_prune,
         prune_params=option.flops_prune_params,
-        strict=option.flops_strict or strict in (True, "true"),
+        strict=option.flops_strict or strict,
+        junit_properties=junit_properties,
         outputs=list(dict.fromkeys(outputs)),
         defaults=_budget_fields(given) if given else {},
     )
 
 
-def _ini(config: pytest.Config, key: str) -> Any:
+def _switch(key: str, value: object) -> bool:
+    if value not in (True, False, "true", "false"):
+        raise pytest.UsageError(f"flops_{key}={value!r} cannot be used: give true or false.")
+    return value in (True, "true")
+
+
+def _ini(config: pytest.Config, key: str) -> object:
     text, types = _INI_KEYS[key]
-    for other_type in (*types[1:], None):
-        try:
+    for other_type in types[1:]:
+        with contextlib.suppress(*_WRONG_TYPE):
             return config.getini(f"flops_{key}")
-        except (TypeError, ValueError, AttributeError, pytest.UsageError) as error:
-            if other_type is None:
-                raise pytest.UsageError(f"flops_{key} cannot be used: {error}. {text}.") from None
         keeper = _ParserKeeper()
         config.pluginmanager.register(keeper)
         config.pluginmanager.unregister(keeper)
         keeper.parser.addini(f"flops_{key}", text, other_type, default=None)
+    try:
+        return config.getini(f"flops_{key}")
+    except _WRONG_TYPE as error:
+        raise pytest.UsageError(f"flops_{key} cannot be used: {error}. {text}.") from None
 
 
-def _budget_fields(given: dict[str, Any]) -> dict[str, Any]:
+def _budget_fields(given: dict[str, object]) -> dict[str, object]:
     from pytest_flops.common.errors import ArgumentError
     from pytest_flops.gate.budget import parse_field
 
     if str(given.get("depth")).isdecimal():
-        given["depth"] = int(given["depth"])
-    if isinstance(names := given.get("allow_uncounted"), list):
-        given["allow_uncounted"] = " ".join(map(str, names))  # so that commas separate too
+        given["depth"] = int(str(given["depth"]))
+    for key in ("allow_uncounted", "track"):
+        if isinstance(names := given.get(key), list) and names:
+            given[key] = " ".join(map(str, names))  # so that commas separate too
     try:
         return {key: parse_field(key, value, f"flops_{key}") for key, value in given.items()}
     except ArgumentError as error:

@@ -62,6 +62,13 @@ def test_a_repeated_name_is_an_error(project):
         ("modules={'a': {'backwards': 1}}", "Did you mean 'backward'?"),
         ("max_order=1", "such as {'seq': 1}"),
         ("depth=-1", "0 or more"),
+        ("peak_byte='1 GiB'", "Did you mean 'peak_bytes'?"),
+        ("peak_bytes='3 GFLOPs'", "GiB"),
+        ("forward='1 GiB'", "bytes"),
+        ("modules={'a': {'activations': 1}}", "activation_bytes"),
+        ("modules={'a': {'peak_bytes': 1}}", "only the whole model has it"),
+        ("matmul_by_dtype={'fp32': 0}", "such as 'float32'"),
+        ("track=['peak']", "peak_bytes"),
     ],
 )
 def test_a_bad_marker_names_the_fix(project, marker, said):

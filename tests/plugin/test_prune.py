@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.project import PRUNE, UPDATE, passes, says
+from tests.project import PRUNE, UPDATE, passes, recorded_in, says
 
 KEPT = "def test_kept(flops): flops({'a': 1})\n"
 
@@ -84,6 +84,83 @@ def test_missing_parameter_ids_need_their_own_flag(project):
     assert list(project.recorded()) == ["test_m[cpu]", "test_m[cuda]"]
     passes(project.run(PRUNE, "--flops-prune-params"))
     assert list(project.recorded()) == ["test_m[cpu]"]
+
+
+GENERATED = "def pytest_pycollect_makeitem(collector, name, obj):\n" + (
+    "    if name == 'CASES':\n"
+    "        return [pytest.Function.from_parent(collector, name=n, callobj=f) for n, f in obj]\n"
+)
+
+
+def test_last_failed_neither_imports_nor_prunes_the_files_that_it_passes_over(project):
+    with (project.path / "conftest.py").open("a") as conftest:
+        conftest.write(f"\n{GENERATED}")
+    project.write("open('imported', 'w').close()\nCASES = [('test_made', lambda flops: flops({}))]")
+    project.write("def test_z(): assert os.path.exists('fixed')", "test_z.py").run(UPDATE)
+    (project.path / "imported").rename("fixed")
+    passes(project.run("--lf", PRUNE, "--flops-strict"))
+    assert (project.recorded(), (project.path / "imported").exists()) == ({"test_made": 0}, False)
+
+
+def test_a_test_that_this_machine_does_not_define_stays(project):
+    source = KEPT + "if %s:\n def test_gpu(flops): flops({})\n class TestGpu:\n"
+    source += "  def test_m(self, flops): flops({})"
+    entries = project.write(source % True).record().recorded()
+    passes(project.write(source % False).run(PRUNE, "--flops-strict"))
+    assert (project.recorded(), len(entries)) == (entries, 3)
+
+
+def test_doctests_that_share_the_baseline_stay(project):
+    example = ">>> _ = getfixture('flops')({'a': 1})\n"
+    project.write(f'{KEPT}def helper():\n    """\n    {example}    """')
+    (project.path / "test_a.txt").write_text(example)
+    entries = project.record("--doctest-modules").recorded()
+    assert list(entries) == ["test_a.helper", "test_a.txt", "test_kept"]
+    for arguments in (["test_a.py"], [], ["--doctest-glob=*.rst"]):
+        assert project.run(PRUNE, *arguments).ret == 0
+        assert project.recorded() == entries
+
+
+def test_an_emptied_file_has_no_tests(project):
+    project.write(KEPT).record()
+    (project.path / "test_a.py").write_text("")
+    project.run(PRUNE)
+    assert project.recorded() == {}
+
+
+@pytest.mark.parametrize("store", ["store", "a/__flops__"])
+def test_a_shared_folder_loses_only_what_no_test_file_claims(project, store):
+    (project.path / store).mkdir(parents=True)
+    for name in "ab":
+        project.write(KEPT, f"{name}/test_{name}.py")
+        project.write(KEPT.replace("kept", name), f"{name}/test_both.py")
+        if not (folder := project.path / name / "__flops__").exists():
+            folder.symlink_to(f"../{store}")
+    flags = "--import-mode=importlib", "--flops-strict"
+    project.write(KEPT, "a/test_gone.py").record(*flags)
+    (project.path / "a/test_gone.py").unlink()
+    for selection in (["a"], ["b"], []):
+        assert project.run(PRUNE, *flags, *selection).ret == 0
+        assert {path.stem: recorded_in(path) for path in (project.path / store).iterdir()} == {
+            "test_a": {"test_kept": 1},
+            "test_b": {"test_kept": 1},
+            "test_both": {"test_a": 1, "test_b": 1},
+        }
+
+
+def test_a_folder_outside_the_project_may_serve_other_projects(project, tmp_path_factory):
+    (project.path / "__flops__").symlink_to(tmp_path_factory.mktemp("shared"))
+    project.write(KEPT).write(KEPT, "test_theirs.py").record()
+    (project.path / "test_theirs.py").unlink()
+    passes(project.run(PRUNE))
+    assert project.recorded("test_theirs") == {"test_kept": 1}
+
+
+def test_pruning_a_format_1_file_keeps_the_other_entries(project):
+    project.write(KEPT).record_in_format_1(test_kept=1, test_old=2)
+    passes(project.run(PRUNE), "Pruned __flops__/test_a.json: test_old")
+    passes(project.run("--flops-strict"))
+    assert project.recorded() == {"test_kept": 1}
 
 
 NAMES = ["test_x", "test_y", "test_z"]

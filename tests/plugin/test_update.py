@@ -50,6 +50,7 @@ UNRECORDED = {
     "skip mark": "@pytest.mark.skip\ndef test_m(flops): flops(M)",
     "importorskip": "pytest.importorskip('no_such_module')",
     "xfail": "@pytest.mark.xfail\ndef test_m(flops): flops(M); assert 0",
+    "xpass": "@pytest.mark.xfail\n@budget(tolerance='500%')\ndef test_m(flops): flops(M)",
     "strict xpass": "@pytest.mark.xfail(strict=True)\ndef test_m(flops): flops(M)",
     "collection error": "raise ImportError",
     "setup": "@pytest.fixture\ndef bad(flops): flops(M); 1 / 0\ndef test_m(bad): pass",
@@ -120,6 +121,30 @@ def test_only_the_last_rerun_counts(project):
     """)
     project.record("-p", "pytest_rerunfailures", "--reruns=2")
     assert project.recorded() == {"test_m": 3, "test_m/try3": 1}
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        "assert is_fine",
+        "is_fine or flops.using(name='extra')({}); is_fine or 1 / 0",
+        "request.addfinalizer(lambda: 1 / is_fine)",
+        "with request.getfixturevalue('subtests').test(): assert is_fine",
+    ],
+)
+def test_a_rerun_that_passes_is_recorded(project, flaw):
+    if "subtest" in flaw and pytest.version_tuple < (9,):
+        pytest.skip("subtests came with pytest 9")
+    project.write(f"""
+        attempts = []
+        def test_m(flops, request):
+            attempts.append(1)
+            is_fine = len(attempts) == 2
+            flops({{"a": len(attempts)}})
+            {flaw}
+    """)
+    project.run(UPDATE, "-p", "pytest_rerunfailures", "--reruns=1")
+    assert project.recorded() == {"test_m": 2}
 
 
 def test_any_rootdir_and_working_directory(project, monkeypatch):

@@ -61,3 +61,18 @@ def test_notes_failures_and_stale_entries_reach_the_controller(project):
     result = project.write(source % (50, 200)).spawn(*XDIST)
     result.assert_outcomes(passed=1, failed=1)
     says(result, "forward grew", "test_less: forward dropped", "test_old (its test is gone)")
+
+
+def test_a_worker_in_another_copy_updates_this_one_or_refuses(project, tmp_path_factory):
+    source = "def test_m(flops): flops({'a': %d})\n"
+    project.write(source % 1 + "def test_old(flops): flops({})").write(source % 1, "test_b.py")
+    project.record().write(source % 2).write(source % 2, "test_b.py")
+    copy = shutil.copytree(project.path, tmp_path_factory.mktemp("worker") / "copy")
+    theirs = (copy / "__flops__/test_a.json").read_bytes()
+    project.write(source % 3, "test_b.py")
+    result = project.spawn(
+        "-p", "xdist.plugin", "--dist=load", f"--tx=popen//chdir={copy}", UPDATE, PRUNE
+    )
+    says(result, "Not recorded: test_b.py::test_m", "another copy of the tree")
+    assert (project.recorded(), project.recorded("test_b")) == ({"test_m": 2}, {"test_m": 1})
+    assert (result.ret, (copy / "__flops__/test_a.json").read_bytes()) == (1, theirs)
