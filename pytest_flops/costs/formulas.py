@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,8 +55,16 @@ FUSED = {
     "rnn_cell": PerElement(2, 4),
 }
 
+# The parts of a norm's backward constant that go to its scale (a product, a sum) and its shift.
+SCALE_GRADIENT, SHIFT_GRADIENT = 2, 1
+
 # Arithmetic of one fused optimizer step, per parameter element.
 OPTIMIZER_STEP = {"sgd": 4, "adagrad": 7, "adam": 12}
+
+
+def broadcast_elements(*shapes: Sequence[int]) -> int:
+    sides = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return math.prod(max(sizes) if all(sizes) else 0 for sizes in sides)
 
 
 def elementwise(elements: int, each: int = 1) -> Work:

@@ -10,7 +10,8 @@ import torch
 
 from pytest_flops.costs import formulas
 from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
+from pytest_flops.engines.torch.rules.gradients import of_this_call, product_and_bias
+from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
 from pytest_flops.model.operation import Work
 
 
@@ -39,7 +40,7 @@ def _convolution_backward(call: Call) -> Work:
 
 def _backend_kernel(transposed: bool, call: Call) -> Fused:
     taps = _taps(call[0], call.out, call[1], transposed)
-    return each_operand(taps, call[0], call[1], extra=_bias(call["bias"], call.out).other)
+    return product_and_bias(taps, call[0], call[1], call["bias"], call.out.numel())
 
 
 rule("""
@@ -58,7 +59,7 @@ rule("""
 def _time_batch_channel(call: Call) -> Fused:
     steps, batch, _ = call.out.shape
     taps = formulas.convolution(batch, steps, call[1].numel())
-    return each_operand(taps, call[0], call[1], extra=call.out.numel())
+    return product_and_bias(taps, call[0], call[1], call["bias"], call.out.numel())
 
 
 def of_complex_numbers(op: Any, call: Call) -> Fused | None:
@@ -69,7 +70,7 @@ def of_complex_numbers(op: Any, call: Call) -> Fused | None:
         twins = [torch.empty(operand.shape, device="meta") for operand in call.args[:2]]
         result = op(*twins, None, *call.args[3:], **call.kwargs)
     taps = _taps(call[0], result, call[1], "transpose" in str(op))
-    return each_operand(taps, call[0], call[1], extra=_bias(call["bias"], result).other)
+    return product_and_bias(taps, call[0], call[1], call["bias"], result.numel())
 
 
 def _quantized(transposed: bool, call: Call) -> Work:
@@ -86,12 +87,21 @@ for _rank in (1, 2, 3):
         rule(f"quantized::conv_transpose{_rank}d{_suffix}")(functools.partial(_quantized, True))
 
 
-def _deformed(call: Call, result: Any) -> Work:
+def _deformed(call: Call, result: torch.Tensor) -> tuple[Work, Work]:
+    """The convolution, and the bilinear sampling of what it reads."""
     weight = call["weight"]
     positions = result.numel() // weight.shape[0]
     sampled = positions * call["input"].shape[1] * math.prod(weight.shape[2:])
-    return _taps(call["input"], result, weight, False).plus(formulas.interpolation(sampled, 4))
+    return _taps(call["input"], result, weight, False), formulas.interpolation(sampled, 4)
 
 
-rule("torchvision::deform_conv2d")(lambda call: _deformed(call, call.out))
-rule("torchvision::_deform_conv2d_backward")(lambda call: _deformed(call, call[0]).times(2))
+rule("torchvision::deform_conv2d")(lambda call: Work.plus(*_deformed(call, call.out)))
+
+
+@rule("torchvision::_deform_conv2d_backward")
+def _deformed_backward(call: Call) -> Fused:
+    taps, sampling = _deformed(call, call[0])
+    for_input, for_weight = call["input"].requires_grad, call["weight"].requires_grad
+    for_places = call["offset"].requires_grad or call["mask"].requires_grad
+    products = taps.times(for_weight + (for_input or for_places))
+    return of_this_call(products.plus(sampling.times(for_input + for_places)))

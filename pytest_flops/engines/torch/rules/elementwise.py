@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
+
+import torch
 
 from pytest_flops.costs import formulas
 from pytest_flops.engines.torch import compat
@@ -22,7 +25,7 @@ def arithmetic_on(tensor: Any, each: int = 1) -> Work:
 @rule("""
     floor_divide polar _masked_scale hardtanh_backward leaky_relu_backward hardshrink_backward
     softshrink_backward rrelu_with_noise rrelu_with_noise_backward _standard_gamma_grad
-    _dirichlet_grad
+    _dirichlet_grad rrelu_with_noise_functional
 """)
 def pointwise(call: Call) -> Work:
     """Also the rule of every operator tagged `pointwise`."""
@@ -35,7 +38,7 @@ def pointwise(call: Call) -> Work:
     segment_reduce _segment_reduce_backward col2im unfold_backward reflection_pad1d_backward
     reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward embedding_dense_backward
-    _sparse_sum_backward
+    _sparse_sum_backward _sparse_csr_prod
 """)
 def reduction(call: Call) -> Work:
     """Also the rule of every operator tagged `reduction`."""
@@ -74,7 +77,30 @@ def _index_add(call: Call) -> Work:
 
 @rule("index_put _index_put_impl _unsafe_index_put put")
 def _index_put(call: Call) -> Work:
-    return arithmetic_on(call[2]) if call["accumulate"] else FREE
+    if not (call["accumulate"] and is_inexact(call[0])):
+        return FREE
+    if call["indices"] is None:  # `put`
+        return arithmetic_on(call[2])
+    return formulas.elementwise(max(_indexed(call[0], call["indices"]), call[2].numel()))
+
+
+def _indexed(target: torch.Tensor, indices: list[torch.Tensor | None]) -> int:
+    """The elements that integer indices pick, which the values may be broadcast to."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return 0  # what a mask picks depends on its values
+    shapes = [tuple(index.shape) for index in given.values()]
+    whole = (size for dim, size in enumerate(target.shape) if dim not in given)
+    return formulas.broadcast_elements(*shapes) * math.prod(whole)
+
+
+@rule("histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+def _histogram(call: Call) -> Work:
+    """Counting is integer work. Weights are added."""
+    return arithmetic_on(call["weight"])
+
+
+rule("bincount")(lambda call: arithmetic_on(call["weights"]))
 
 
 rule("_unsafe_masked_index_put_accumulate")(lambda call: arithmetic_on(call["values"]))
@@ -104,7 +130,11 @@ rule("_fused_sgd")(functools.partial(_optimizer_step, "sgd"))
     quantized::max_pool1d quantized::max_pool2d quantized::hardswish quantized::elu quantized::celu
     quantized::sigmoid quantized::softmax quantized::layer_norm quantized::group_norm
     quantized::instance_norm quantized::batch_norm quantized::batch_norm2d quantized::batch_norm3d
-    quantized::batch_norm2d_relu quantized::batch_norm3d_relu
+    quantized::batch_norm2d_relu quantized::batch_norm3d_relu quantized::batch_norm1d
+    quantized::batch_norm1d_relu quantized::batch_norm_relu quantized_batch_norm
+    quantized_max_pool1d quantized::add_out quantized::add_relu_out quantized::mul_out
+    quantized::mul_relu_out _quantized::add onednn::qadd onednn::qadd_relu onednn::qmul
+    onednn::qbatch_norm2d __irshift__
 """)
 def _integer_work(call: Call) -> Work:
     return FREE

@@ -7,23 +7,20 @@ import functools
 from pytest_flops.costs import formulas
 from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
-from pytest_flops.engines.torch.rules.registry import Call, is_inexact, rule
+from pytest_flops.engines.torch.rules.registry import Call, Fused, is_inexact, rule
 from pytest_flops.model.operation import Work
 
 # For each constant: its forward operators, then its backward operators.
 _PER_ELEMENT = {
     "softmax": (
-        "_softmax _safe_softmax _masked_softmax _sparse_softmax softmax",
+        "_softmax _safe_softmax _masked_softmax _sparse_softmax softmax "
+        "_nested_tensor_softmax_with_shape",
         "_softmax_backward_data _masked_softmax_backward _sparse_softmax_backward_data",
     ),
     "log_softmax": (
         "_log_softmax _sparse_log_softmax log_softmax",
         "_log_softmax_backward_data _sparse_log_softmax_backward_data",
     ),
-    "layer_norm": ("native_layer_norm", "native_layer_norm_backward"),
-    "group_norm": ("native_group_norm", "native_group_norm_backward"),
-    "rms_norm": ("_fused_rms_norm", "_fused_rms_norm_backward"),
-    "weight_norm": ("_weight_norm_interface", "_weight_norm_interface_backward"),
     "silu": ("silu", "silu_backward"),
     "mish": ("mish", "mish_backward"),
     "softplus": ("softplus", "softplus_backward"),
@@ -31,7 +28,6 @@ _PER_ELEMENT = {
     "elu": ("elu celu", "elu_backward"),
     "hardsigmoid": ("hardsigmoid", "hardsigmoid_backward"),
     "hardswish": ("hardswish", "hardswish_backward"),
-    "prelu": ("_prelu_kernel", "_prelu_kernel_backward"),
     "tanh": ("tanh", "tanh_backward"),
     "sigmoid": ("sigmoid", "sigmoid_backward"),
     "dropout": ("native_dropout _fused_dropout", "native_dropout_backward"),
@@ -75,6 +71,51 @@ rule("glu")(lambda call: arithmetic_on(call.out, FUSED["glu"].forward))
 rule("glu_backward")(lambda call: arithmetic_on(call[0], FUSED["glu"].backward))
 
 
+@rule("_prelu_kernel")
+def _prelu(call: Call) -> Fused:
+    one = arithmetic_on(call.out, FUSED["prelu"].backward // 2)
+    return Fused(_forward("prelu", call), (call[0], call[1]), lambda *needs: one.times(sum(needs)))
+
+
+@rule("_weight_norm_interface")
+def _weight_norm(call: Call) -> Fused:
+    whole = arithmetic_on(call[0], FUSED["weight_norm"].backward)
+    scale = arithmetic_on(call[0], formulas.SCALE_GRADIENT)
+
+    def backward(for_direction: bool, for_length: bool) -> Work:
+        return whole if for_direction else scale.times(for_length)
+
+    return Fused(_forward("weight_norm", call), (call[0], call[1]), backward)
+
+
+rule("_prelu_kernel_backward")(functools.partial(_backward, "prelu"))
+rule("_weight_norm_interface_backward")(functools.partial(_backward, "weight_norm"))
+
+
+def _norm_backward(name: str, call: Call) -> Work:
+    """The whole constant, less the gradients of a frozen scale or shift."""
+    if call["output_mask"] is None:
+        return _backward(name, call)
+    for_input, for_scale, *rest = call["output_mask"]
+    has_scale, for_shift = call["weight"] is not None, any(rest)
+    # Only layer norm's kernel is told of its shift. The others have one if they have a scale.
+    has_shift = call["bias"] is not None if name == "layer_norm" else has_scale and bool(rest)
+    each = formulas.SCALE_GRADIENT * for_scale + formulas.SHIFT_GRADIENT * for_shift
+    if for_input:
+        each += FUSED[name].backward
+        each -= formulas.SCALE_GRADIENT * has_scale + formulas.SHIFT_GRADIENT * has_shift
+    return arithmetic_on(call["input"], each)
+
+
+for _name, _operator in {
+    "layer_norm": "native_layer_norm",
+    "group_norm": "native_group_norm",
+    "rms_norm": "_fused_rms_norm",
+}.items():
+    rule(_operator)(functools.partial(_forward, _name))
+    rule(f"{_operator}_backward")(functools.partial(_norm_backward, _name))
+
+
 def _batch_norm_form(call: Call) -> str:
     uses_running_statistics = any(call[flag] is False for flag in ("training", "train", "update"))
     return "batch_norm_eval" if uses_running_statistics else "batch_norm"
@@ -82,15 +123,32 @@ def _batch_norm_form(call: Call) -> str:
 
 rule("""
     native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm
-    miopen_batch_norm
+    miopen_batch_norm _native_batch_norm_legit_functional _batch_norm_with_update_functional
 """)(lambda call: _forward(_batch_norm_form(call), call))
 rule("""
     native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward
     miopen_batch_norm_backward
-""")(lambda call: _backward(_batch_norm_form(call), call))
-rule("_native_batch_norm_legit_no_training _batch_norm_no_update")(
+""")(lambda call: _norm_backward(_batch_norm_form(call), call))
+rule("_native_batch_norm_legit_no_training _batch_norm_no_update batch_norm_elemt")(
     functools.partial(_forward, "batch_norm_eval")
 )
+rule("batch_norm_backward_reduce")(functools.partial(_backward, "batch_norm_eval"))
+
+
+# SyncBatchNorm splits each pass in two, around a collective. These are the other halves.
+@rule("batch_norm_stats batch_norm_update_stats")
+def _batch_statistics(call: Call) -> Work:
+    return arithmetic_on(call[0], FUSED["batch_norm"].forward - FUSED["batch_norm_eval"].forward)
+
+
+@rule("batch_norm_backward_elemt")
+def _batch_statistics_backward(call: Call) -> Work:
+    return arithmetic_on(call[0], FUSED["batch_norm"].backward - FUSED["batch_norm_eval"].backward)
+
+
+@rule("batch_norm_gather_stats batch_norm_gather_stats_with_counts")
+def _gathered_statistics(call: Call) -> Work:
+    return arithmetic_on(call["mean"]).plus(arithmetic_on(call["invstd"]))
 
 
 @rule("nll_loss_forward nll_loss2d_forward")
@@ -115,13 +173,19 @@ def _ctc_loss_backward(call: Call) -> Work:
 
 @rule("""
     _embedding_bag _embedding_bag_forward_only _embedding_bag_backward
-    _embedding_bag_dense_backward _embedding_bag_per_sample_weights_backward
-    quantized::embedding_bag_byte quantized::embedding_bag_4bit
+    _embedding_bag_dense_backward quantized::embedding_bag_byte quantized::embedding_bag_4bit
+    quantized::embedding_bag_byte_rowwise_offsets quantized::embedding_bag_4bit_rowwise_offsets
+    quantized::embedding_bag_2bit_rowwise_offsets
 """)
 def _embedding_bag(call: Call) -> Work:
     width = (call.out if call["grad"] is None else call["grad"]).shape[-1]
     is_weighted = call["per_sample_weights"] is not None
     return formulas.elementwise(call["indices"].numel() * width, 1 + is_weighted)
+
+
+@rule("_embedding_bag_per_sample_weights_backward")
+def _bag_weights_backward(call: Call) -> Work:
+    return formulas.elementwise(call["indices"].numel() * call["grad"].shape[-1], 2)
 
 
 @rule("embedding_renorm")

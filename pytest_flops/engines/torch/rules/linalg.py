@@ -32,7 +32,11 @@ def _pdist(call: Call) -> Fused:
     return each_operand(formulas.distances(call.out.numel(), call[0].shape[-1]), call[0], call[0])
 
 
-rule("dist")(lambda call: formulas.distances(1, max(call[0].numel(), call[1].numel())))
+@rule("dist")
+def _distance(call: Call) -> Work:
+    return formulas.distances(1, formulas.broadcast_elements(call[0].shape, call[1].shape))
+
+
 rule("affine_grid_generator cudnn_affine_grid_generator")(
     lambda call: each_operand(arithmetic_on(call.out, 2 * call[0].shape[-1]), call[0])
 )
@@ -80,5 +84,5 @@ rule("_linalg_solve_ex")(lambda call: _of_first("lu", call).plus(_substitutions(
 @rule("linalg_lstsq")
 def _least_squares(call: Call) -> Work:
     """A QR factorisation, its reflections applied to the right-hand sides, and one solve."""
-    reflections = arithmetic_on(call[1], 4 * call[0].shape[-1])
+    reflections = arithmetic_on(call[1], 4 * call[0].shape[-1] * (4 if call[0].is_complex() else 1))
     return _of_first("qr", call).plus(reflections).plus(_substitutions(0, 1, call))

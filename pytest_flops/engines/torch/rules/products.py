@@ -10,8 +10,15 @@ import torch
 
 from pytest_flops.costs import formulas
 from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.rules.gradients import product_and_bias
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, is_sparse, rule
 from pytest_flops.model.operation import Work
+
+_TWO_IN_AN_ELEMENT = getattr(torch, "float4_e2m1fn_x2", None)
+
+
+def _row_length(left: torch.Tensor) -> int:
+    return left.shape[-1] * (2 if left.dtype == _TWO_IN_AN_ELEMENT else 1)
 
 
 def _product(left: Any, right: Any) -> Work:
@@ -26,12 +33,28 @@ def _product(left: Any, right: Any) -> Work:
         return formulas.product(compat.stored_values(left), columns, is_complex)
     if is_sparse(right):
         return formulas.product(compat.stored_values(right), rows, is_complex)
-    return formulas.product(math.prod(left.shape[:-1]) * columns, left.shape[-1], is_complex)
+    return formulas.product(math.prod(left.shape[:-1]) * columns, _row_length(left), is_complex)
+
+
+def _nested(left: torch.Tensor, result: torch.Tensor) -> Work:
+    """Each component has its own contracted length."""
+    if not left.is_nested:
+        return formulas.product(result.numel(), left.shape[-1], left.is_complex())
+    pieces = zip(result.unbind(), left.unbind(), strict=True)
+    terms = sum(out.numel() * piece.shape[-1] for out, piece in pieces)
+    return formulas.product(terms, 1, left.is_complex())
+
+
+# Only nested tensors have kernels of these names.
+rule("matmul")(lambda call: _nested(call[0], call.out))
+rule("matmul_backward")(lambda call: _nested(call["self"], call["grad"]).times(sum(call["mask"])))
 
 
 def _multiply(first: int, call: Call) -> Work | Fused:
     """The operands are at `first` and after it; one before them is added to the result."""
     left, right = call[first], call[first + 1]
+    if left.is_nested or right.is_nested:
+        return _nested(left, call.out)
     added = call.out.numel() if first and call["beta"] != 0 else 0
     work = _product(left, right)
     if right.ndim == 1 or is_sparse(left) or is_sparse(right):
@@ -55,6 +78,20 @@ def _sampled(call: Call) -> Fused:
     return each_operand(work, call[1], call[2])
 
 
+def _two_of_four(dense: str, dim: int, addend: str, call: Call) -> Work:
+    """Half of the sparse operand's values are stored, however they are packed."""
+    added = 0 if call[addend] is None or call["beta"] == 0 else call.out.numel()
+    work = formulas.product(call.out.numel(), call[dense].shape[dim] // 2)
+    return work.plus(formulas.elementwise(added))
+
+
+rule("_sparse_semi_structured_mm _sparse_semi_structured_addmm")(
+    functools.partial(_two_of_four, "mat2", 0, "input")
+)
+rule("_sparse_semi_structured_linear")(functools.partial(_two_of_four, "input", -1, "bias"))
+rule("_cslt_sparse_mm")(functools.partial(_two_of_four, "dense_B", 0, "bias"))
+
+
 @rule("_foreach_mm")
 def _for_each(call: Call) -> Work:
     return functools.reduce(Work.plus, map(_product, call[0], call[1]))
@@ -65,7 +102,7 @@ def _grouped(call: Call) -> Work:
     left, right = call[0], call[1]
     # A 2-d operand is split between the groups, so each of its rows meets one of them.
     groups = left.shape[0] if left.ndim == right.ndim == 3 else 1
-    return formulas.product(groups * left.shape[-2] * right.shape[-1], left.shape[-1])
+    return formulas.product(groups * left.shape[-2] * right.shape[-1], _row_length(left))
 
 
 @rule("""
@@ -77,16 +114,27 @@ def _grouped(call: Call) -> Work:
     quantized::int4mm_packed_weight_cpu quantized::linear_with_input_q_dq_qweight_dq_output_fp32
     quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32 onednn::qlinear_pointwise
     onednn::linear_dynamic_fp16 onednn::linear_relu_dynamic_fp16 mkl::_mkl_linear
-    mkldnn::_linear_pointwise
+    mkldnn::_linear_pointwise _quantized::linear _quantized::linear_dynamic
+    _quantized::wrapped_quantized_linear _quantized::_wrapped_quantized_linear_prepacked
+    _quantized::wrapped_fbgemm_linear_fp16_weight
 """)
 def _packed_weights(call: Call) -> Work:
     return formulas.product(call.out.numel(), call[0].size(-1))
 
 
 @rule("linear mkldnn_linear")
-def _linear(call: Call) -> Fused:
+def _linear(call: Call) -> Work | Fused:
     work = formulas.product(call.out.numel(), call[0].size(-1))
-    return each_operand(work, call[0], call[1], extra=call.out.numel() * (call[2] is not None))
+    cost = product_and_bias(work, call[0], call[1], call[2], call.out.numel())
+    return cost.forward if call[0].is_nested else cost
+
+
+@rule("linear_backward")
+def _linear_backward(call: Call) -> Work:
+    for_input, for_weight, for_bias = call["output_mask"]
+    outputs = call["grad_output"].numel()
+    work = formulas.product(outputs, call["weight"].shape[-1]).times(for_input + for_weight)
+    return work.plus(formulas.elementwise(outputs * for_bias))
 
 
 @rule("_trilinear")

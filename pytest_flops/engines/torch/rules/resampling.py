@@ -47,7 +47,7 @@ for _rank in (2, 3):
         "quantized_max_pool#d": _pool,
         "avg_pool#d_backward": _average_pool_backward,
         "_adaptive_avg_pool#d adaptive_avg_pool#d adaptive_max_pool#d": _adaptive_pool,
-        "_adaptive_avg_pool#d_backward": _adaptive_pool_backward,
+        "_adaptive_avg_pool#d_backward adaptive_avg_pool#d_backward": _adaptive_pool_backward,
     }.items():
         rule(_names.replace("#", str(_rank)))(functools.partial(_rule, _rank))
 
@@ -103,9 +103,14 @@ def _sampled(call: Call, result: Any) -> Work:
 
 
 rule("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")(lambda call: _sampled(call, call.out))
-rule("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")(
-    lambda call: _sampled(call, call["grad_output"]).times(2)  # for the input and for the grid
-)
+
+
+@rule("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")
+def _grid_sample_backward(call: Call) -> Work:
+    taps, scatter = _sampled(call, call["grad_output"]), arithmetic_on(call["grad_output"])
+    for_source, for_grid = call["output_mask"] or (True, True)
+    # The nearest pixel is only copied, but its gradient is added up. The grid then has none.
+    return (taps if taps.other else scatter).times(for_source).plus(taps.times(for_grid))
 
 
 def _aligned(call: Call, result: Any) -> Work:

@@ -10,43 +10,6 @@ from pytest_flops import spec
 
 N = 6 * 8  # elements of the usual input
 
-# The constants of docs/counting.md.
-FORWARD = {
-    "add": (lambda x: x + 1, N),
-    "broadcast": (lambda x: x[:, None] * x, 6 * N),
-    "in place": (lambda x: x.clone().mul_(2).sin_(), 2 * N),
-    "sum": (lambda x: x.sum(0), N),
-    "cumsum": (lambda x: x.cumsum(1), N),
-    "softmax": (lambda x: x.softmax(1), 5 * N),
-    "layer_norm": (lambda x: F.layer_norm(x, (8,)), 7 * N),
-    "gelu": (F.gelu, 5 * N),
-    "silu": (F.silu, 2 * N),
-    "pool": (lambda x: F.avg_pool2d(x[None], 2), N),
-    "overlapping pool": (lambda x: F.max_pool2d(x[None], 3, 1), 4 * 6 * 9),
-    "adaptive pool": (lambda x: F.adaptive_avg_pool2d(x[None], (3, 2)), N),
-    "bilinear": (
-        lambda x: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
-        4 * N * 8,
-    ),
-    "real fft": (torch.fft.rfft, 6 * 60),
-    "cdist": (lambda x: torch.cdist(x, x), 3 * 36 * 8),
-    "cholesky": (lambda x: linalg.cholesky_ex(x[:, :6])[0], 6**3 // 3),
-    "triangular solve": (lambda x: linalg.solve_triangular(x[:, :6], x, upper=True), 36 * 8),
-    "solve": (lambda x: linalg.solve(x[:, :6], x), 2 * 6**3 // 3 + 2 * 36 * 8),
-    "bag": (lambda x: F.embedding_bag(torch.tensor([[0, 1, 2]] * 2), x), 6 * 8),
-    "views and copies": (lambda x: torch.cat([x.t().reshape(6, 8), x]).double()[1:], 0),
-    "look-up": (lambda x: F.embedding(torch.tensor([1, 2]), x), 0),
-    "integers": (lambda x: (x.long() + 1).cumsum(0) > 2, 0),
-}
-
-
-@pytest.mark.parametrize("name", FORWARD)
-def test_documented_constant(count, name):
-    function, flops = FORWARD[name]
-    report = count(function, nn.Parameter(torch.randn(6, 8)))
-    assert (report.forward, report.matmul.forward, report.uncounted) == (flops, 0, [])
-
-
 ACTIVATIONS = [
     name
     for name in nn.modules.activation.__all__

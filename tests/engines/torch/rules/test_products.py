@@ -106,6 +106,7 @@ def test_sparse_counts_stored_values(count, layout, multiply):
     assert matmul(count(model, adjacency)) == (2 * 6 * 5, 2 * 6 * 5)
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch lacks it")
 def test_grouped_product_meets_one_expert(count):
     def forward(self, x):
         return F.grouped_mm(x, self.experts, offs=torch.tensor([8, 16, 32], dtype=torch.int32))
@@ -115,6 +116,7 @@ def test_grouped_product_meets_one_expert(count):
     assert matmul(report) == (2 * 32 * 16 * 8, 4 * 32 * 16 * 8)
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="new in PyTorch 2.13")
 def test_fused_linear_cross_entropy(count):
     def forward(self, x):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)

@@ -1,0 +1,30 @@
+"""Backward costs that depend on which operands need a gradient."""
+
+from __future__ import annotations
+
+import torch
+
+from pytest_flops.costs import formulas
+from pytest_flops.engines.torch.rules.registry import Fused
+from pytest_flops.model.operation import FREE, Work
+
+
+def product_and_bias(
+    work: Work, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, outputs: int
+) -> Fused:
+    """The product again for each factor that needs a gradient, and a sum for the bias."""
+    added = formulas.elementwise(0 if bias is None else outputs)
+
+    def backward(for_left: bool, for_right: bool, for_bias: bool) -> Work:
+        return work.times(for_left + for_right).plus(added.times(for_bias))
+
+    return Fused(work.plus(added), (left, right, bias), backward)
+
+
+def of_this_call(work: Work) -> Fused:
+    """For a cost read off `requires_grad`: plain work is reused for calls of equal shapes.
+
+    An operator inside an autograd Function runs with gradients off, so only the Function's
+    backward operator can tell, from the tensors that were saved, which gradients are needed.
+    """
+    return Fused(work, (), lambda: FREE)
