@@ -1,6 +1,7 @@
 """Tests that need a framework are left out where it is not installed."""
 
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.project", "tests.engines.torch.reference")
 from tests.project import Project  # noqa: E402
+
+# For meshes. JAX reads it when it first computes something.
+os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 
 settings.register_profile(
     "seeded",

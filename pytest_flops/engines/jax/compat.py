@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import jax
-from jax.core import ShapedArray, Tracer
+from jax.core import AbstractValue, ShapedArray, Tracer
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
+from jax.sharding import PartitionSpec, Sharding
 
 from pytest_flops.engines.shared.patching import Patches
 
 _ad: Any = importlib.import_module("jax._src.interpreters.ad")
+_cache: Any = importlib.import_module("jax._src.compilation_cache")
 _config: Any = importlib.import_module("jax._src.config")
 _core: Any = importlib.import_module("jax._src.core")
 _pe: Any = importlib.import_module("jax._src.interpreters.partial_eval")
@@ -110,6 +112,30 @@ def manual_shards(eqn: JaxprEqn) -> list[int]:
     return list(mapped_axes(eqn).values())
 
 
+def has_manual_axes(aval: AbstractValue) -> bool:
+    """Whether it is the type of one device's shard, inside a `shard_map`."""
+    return isinstance(aval, ShapedArray) and bool(aval.sharding.mesh.manual_axes)
+
+
+# Compiling
+
+
+def explicit_spec(aval: AbstractValue) -> PartitionSpec | None:
+    return aval.sharding.spec if isinstance(aval, ShapedArray) else None
+
+
+def abstract_array(aval: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+@contextlib.contextmanager
+def without_compilation_cache() -> Iterator[None]:
+    """A program from the cache on disk would skip XLA's passes, and ours would clutter it."""
+    with Patches() as patches:
+        patches.wrap(_cache, "is_cache_used", lambda original, backend: False)
+        yield
+
+
 # Name stacks
 
 
@@ -196,11 +222,8 @@ def named_axes(sizes: Mapping[str, int]) -> AbstractContextManager[object]:
 
 
 def is_unbound_axis(error: NameError) -> bool:
-    """Python's own NameErrors carry the missing name, and a model's are raised in its code."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    hidden = getattr(error.__cause__, "__traceback__", None)  # JAX filters its own frames out
-    frames += [frame for frame, _ in traceback.walk_tb(hidden)]
-    return error.name is None and any(f.f_code.co_name == "axis_size" for f in frames)
+    """JAX has no type for it, and removes its own frames from the traceback."""
+    return error.name is None and "unbound axis name" in str(error).lower()
 
 
 def precision_as_now() -> Callable[[], AbstractContextManager[object]]:

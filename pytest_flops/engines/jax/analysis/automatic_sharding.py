@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from jax.sharding import NamedSharding, get_abstract_mesh
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, get_abstract_mesh
 
 from pytest_flops.engines.jax.analysis.layouts import has_auto_axes, layout_of
 from pytest_flops.engines.jax.analysis.program import Instruction, Program
@@ -16,16 +17,26 @@ _UNKNOWN = (
 )
 
 
-def check_sharding(tree: Tree, program: Program, shardings: Iterable[object]) -> None:
-    """Say what is unknown. `shardings` are those that the inputs and each `jit` were given."""
+def automatic_meshes(program: Program, shardings: Iterable[object]) -> list[Mesh | AbstractMesh]:
+    """Those with automatic axes. `shardings` are what the inputs and each `jit` were given."""
     instructions = list(program.walk())
     named = [*shardings, *(item for one in instructions for item in _shardings_in(one))]
     meshes = [get_abstract_mesh(), *(s.mesh for s in named if isinstance(s, NamedSharding))]
     meshes += [
         one.eqn.params["mesh"] for one in instructions if one.eqn.primitive.name == "shard_map"
     ]
-    if not any(map(has_auto_axes, meshes)) and not any(map(_is_automatic, instructions)):
-        return
+    automatic = (var.aval for one in instructions for var in one.eqn.outvars)
+    meshes += {
+        aval.sharding.mesh
+        for aval in automatic
+        if layout_of(aval).has_auto_axes and isinstance(aval, ShapedArray)
+    }
+    return list(filter(has_auto_axes, meshes))
+
+
+def say_what_is_unknown(tree: Tree, program: Program) -> None:
+    """For a program on a mesh with automatic axes."""
+    instructions = list(program.walk())
     manual = [one for one in instructions if one.position.shards > 1 and not _is_automatic(one)]
     others = set(instructions).difference(manual)
     if not manual or any((one.work and one.work.matmul) or _shardings_in(one) for one in others):

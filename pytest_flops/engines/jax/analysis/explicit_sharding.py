@@ -8,6 +8,7 @@ the result is moved afterwards. Splitting a loop that the result lacks leaves pa
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
@@ -22,7 +23,7 @@ _Nest = tuple[Sequence[_Loops], _Loops]  # of the operands, and of the result
 class Placement(NamedTuple):
     """How a mesh runs one equation."""
 
-    devices: int = 1  # that share its work; the others repeat it
+    devices: int | Fraction = 1  # that share its work; the others repeat it
     collectives: tuple[Collective, ...] = ()
 
 

@@ -47,10 +47,16 @@ class Liveness:
         self._size_of = size_of
         self._storages: dict[Value, Storage] = {}
         self._saved: list[Storage] = []
+        self._residuals: Sequence[Value] = ()
+        self._backward_start: int | None = None
 
     def given(self, value: Value, block: Block) -> None:
         """An array that exists before the program starts."""
         self._storages[value] = Storage(block)
+
+    def expect_saved(self, residuals: Sequence[Value]) -> None:
+        """JAX keeps these for the backward pass, even those that it then does not read."""
+        self._residuals = residuals
 
     def hold(self, values: Iterable[Value], kind: MemoryKind) -> None:
         """Arrays that the program returns."""
@@ -67,6 +73,8 @@ class Liveness:
             if results_of_forward and here.phase is not Phase.FORWARD:
                 self._allocate(results_of_forward, Position())
                 results_of_forward = ()
+            if self._backward_start is None and here.phase is not Phase.FORWARD:
+                self._backward_start = self._memory.now
             if instruction.is_identity or here.purpose is Purpose.DIFFERENTIATED:
                 continue
             if bodies is None or bodies.is_kernel:
@@ -82,6 +90,7 @@ class Liveness:
 
     def finish(self) -> None:
         """Of several backward passes, as with microbatches, the one that needs the most counts."""
+        self._save_unread_residuals()
         blocks = [storage.block for storage in self._saved]
         changes = sorted(
             [*((b.start, b.nbytes) for b in blocks), *((b.end, -b.nbytes) for b in blocks)]
@@ -94,6 +103,13 @@ class Liveness:
             for index, path in enumerate(paths):
                 share = counted // len(paths) + (index < counted % len(paths))
                 self._stream.keep_for_backward(self._stream.tree.node(path), share, block)
+
+    def _save_unread_residuals(self) -> None:
+        for value in self._residuals:
+            storage, maker = self._storages.get(value), _maker_of(value)
+            if storage and maker and storage.saved_by is None and storage.stand_in is None:
+                storage.block.end = max(storage.block.end, self._backward_start or 0)
+                self._save(storage, maker.position)
 
     def _find(self, values: Iterable[Value]) -> list[Storage]:
         found = []
@@ -227,3 +243,13 @@ class Liveness:
                 self._alias([result], origins)
         made = [value for value in instruction.results if value not in self._storages]
         self._allocate(made, instruction.position)
+
+
+def _maker_of(value: Value) -> Instruction | None:
+    """The innermost instruction that computes it."""
+    maker = value.producer
+    if maker is None or not maker.programs or (maker.bodies and maker.bodies.is_kernel):
+        return maker
+    index = maker.results.index(value)
+    outputs = maker.programs[-1].outputs[index : index + 1]
+    return next(filter(None, map(_maker_of, outputs)), maker)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from jax.extend.core import JaxprEqn
@@ -30,7 +30,8 @@ class Placer(Protocol):
 class Operations:
     """Makes one Operation for each signature."""
 
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, size_of: Callable[[Value], int]) -> None:
+        self._size_of = size_of
         self._placer = placer
         self._known: dict[Hashable, tuple[Operation, ...]] = {}
         self._operation = functools.cache(Operation)
@@ -42,24 +43,22 @@ class Operations:
         read = tuple(map(self._bytes_read, instruction.operands))
         if eqn.primitive.name in traffic.VIEWS and read:
             for result in instruction.results:
-                if read[0] < layout_of(result.aval).nbytes:
+                if read[0] < self._size_of(result):
                     self._broadcasts[result] = read[0]
         key = eqn, read, here.axes, here.shards, here.is_in_kernel
         if key not in self._known:
-            self._known[key] = self._made(eqn, here, instruction.work or FREE, read)
+            written = list(map(self._size_of, instruction.results))
+            moved = traffic.moved_bytes(eqn.primitive.name, read, written)
+            self._known[key] = self._made(eqn, here, instruction.work or FREE, moved)
         return self._known[key]
 
     def _bytes_read(self, value: Value) -> int:
         """Reading a broadcast array touches only its source."""
         if value.is_literal:
             return 0
-        return (
-            self._broadcasts[value] if value in self._broadcasts else layout_of(value.aval).nbytes
-        )
+        return self._broadcasts[value] if value in self._broadcasts else self._size_of(value)
 
-    def _made(
-        self, eqn: JaxprEqn, here: Position, work: Work, read: Sequence[int]
-    ) -> tuple[Operation, ...]:
+    def _made(self, eqn: JaxprEqn, here: Position, work: Work, moved: int) -> tuple[Operation, ...]:
         name = eqn.primitive.name
         operands = [layout_of(atom.aval) for atom in eqn.invars]
         results = [layout_of(var.aval) for var in eqn.outvars]
@@ -68,7 +67,6 @@ class Operations:
         )
         if name in collectives.KINDS:
             exchanges += tuple(collectives.named_collectives(eqn, dict(here.axes)))
-        moved = traffic.moved_bytes(name, read, [array.nbytes for array in results])
         own = self._operation(
             name,
             tuple(array.spec for array in operands),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax.core import AbstractValue
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.sharding import NamedSharding, Sharding
 
 from pytest_flops.engines.jax import compat, rules
 from pytest_flops.engines.jax.analysis.nesting import Nesting
@@ -78,6 +79,7 @@ class Inliner:
         self._equations: dict[Jaxpr, list[tuple[JaxprEqn, Work | None]]] = {}
         self.donated: set[Value] = set()  # given up by the caller, through `donate_argnums`
         self.shardings: list[object] = []  # that `jit` was given
+        self.placed: dict[Value, Sharding] = {}  # by the `in_shardings` of the first `jit`
 
     def program(self, jaxpr: Jaxpr, consts: Sequence[object]) -> Program:
         inputs = [Value(var.aval) for var in jaxpr.invars]
@@ -116,7 +118,10 @@ class Inliner:
             if instruction.bodies and _is_call(eqn, instruction.bodies):
                 flags = eqn.params.get("donated_invars", ())
                 self.donated.update(v for v, flag in zip(operands, flags, strict=False) if flag)
-                self.shardings += eqn.params.get("in_shardings", ())
+                for value, asked in zip(operands, eqn.params.get("in_shardings", ()), strict=False):
+                    if isinstance(asked, NamedSharding):
+                        self.shardings.append(asked)
+                        self.placed.setdefault(value, asked)
                 self.shardings += eqn.params.get("out_shardings", ())
                 body, _ = instruction.bodies.runs[0]
                 consts = compat.consts_of(eqn.params.get("jaxpr"))
@@ -141,8 +146,9 @@ class Inliner:
 
 
 def _read(values: Mapping[Var, Value], atoms: Sequence[Var | Literal]) -> list[Value]:
+    """A piece of a kernel may read what another piece made, which is as free as a literal."""
     return [
-        Value(atom.aval, is_literal=True) if isinstance(atom, Literal) else values[atom]
+        (isinstance(atom, Var) and values.get(atom)) or Value(atom.aval, is_literal=True)
         for atom in atoms
     ]
 

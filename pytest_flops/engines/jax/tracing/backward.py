@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+from jax.core import Tracer
 from jax.extend.core import Jaxpr
 
 from pytest_flops.engines.jax import compat
@@ -18,10 +19,13 @@ from pytest_flops.engines.shared.patching import Patches
 class Differentiated(NamedTuple):
     """Both passes, over the trace's inputs."""
 
-    jaxpr: Jaxpr  # returns the outputs, their gradients, and then the inputs' gradients
+    jaxpr: (
+        Jaxpr  # returns the residuals, the outputs, their gradients, and then the inputs' gradients
+    )
     consts: list[object]
     gradients: int  # how many of the latter there are
     other_results: list[jax.core.AbstractValue]  # of the call, which the gradient has no use for
+    residuals: int  # how many more outputs come first: what JAX keeps for the backward pass
 
 
 def differentiate(traced: Trace, forward: Jaxpr) -> Differentiated:
@@ -35,6 +39,8 @@ def differentiate(traced: Trace, forward: Jaxpr) -> Differentiated:
     whole = compat.with_outputs(forward, [*forward.outvars, *(v for v in others if id(v) in read)])
     wanted = [item.needs_gradient for item in traced.inputs]
 
+    residuals: list[jax.Array] = []
+
     def both_passes(*inputs: jax.Array) -> object:
         def of_sources(*sources: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
             given = iter(sources)
@@ -44,17 +50,20 @@ def differentiate(traced: Trace, forward: Jaxpr) -> Differentiated:
 
         sources = (array for array, needs in zip(inputs, wanted, strict=True) if needs)
         outputs, pullback, held = jax.vjp(of_sources, *sources, has_aux=True)
+        residuals.extend(leaf for leaf in jax.tree.leaves(pullback) if isinstance(leaf, Tracer))
         with jax.named_scope(scopes.BACKWARD):
             with jax.named_scope(scopes.SEED):
                 seeds = list(map(compat.copy_of, outputs))
-            return outputs, held, seeds, pullback(seeds)
+            return residuals, outputs, held, seeds, pullback(seeds)
 
     closed = jax.make_jaxpr(both_passes)(*(var.aval for var in forward.invars))
     both = compat.opened(closed)
     live = compat.without_dead_code(both, [True] * len(both.outvars))
     inputs = set(map(id, forward.invars))
     unused = {id(var): var.aval for var in others if id(var) not in read and id(var) not in inputs}
-    return Differentiated(live, list(closed.consts), sum(wanted), list(unused.values()))
+    return Differentiated(
+        live, list(closed.consts), sum(wanted), list(unused.values()), len(residuals)
+    )
 
 
 class OwnGradients:

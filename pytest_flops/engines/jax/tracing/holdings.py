@@ -11,14 +11,14 @@ from jax.sharding import Sharding
 
 from pytest_flops.engines.jax.analysis.layouts import layout_of
 from pytest_flops.engines.jax.analysis.liveness import Liveness
-from pytest_flops.engines.jax.analysis.program import Inliner, Program
+from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
 from pytest_flops.engines.jax.arrays import Array, is_inexact
 from pytest_flops.engines.jax.tracing.forward import Trace
 from pytest_flops.engines.jax.tracing.protocol import Role, Weight
 from pytest_flops.meters.memory import Block
 from pytest_flops.meters.stream import Stream
 from pytest_flops.model.peak import MemoryKind
-from pytest_flops.model.spec import describe
+from pytest_flops.model.spec import Spec, describe
 from pytest_flops.model.tree import Node, Tree, join_path
 
 
@@ -32,7 +32,7 @@ class ExistingArrays:
 
     def place(self, program: Program, inliner: Inliner, liveness: Liveness) -> None:
         for item, value in zip(self._traced.inputs, program.inputs, strict=True):
-            nbytes = _shard_bytes(item.given) or layout_of(value.aval).nbytes
+            nbytes = bytes_on_device(value, inliner.placed.get(value) or sharding_of(item.given))
             if item.weight is None:
                 block = self._stream.memory.existing(nbytes, MemoryKind.INPUTS)
             else:
@@ -41,7 +41,7 @@ class ExistingArrays:
             if value in inliner.donated:
                 self._stream.memory.release(block)  # until the program reads it
         for weight in self._traced.weights:
-            nbytes = _shard_bytes(weight.array) or describe(weight.array).nbytes
+            nbytes = _shard_bytes(describe(weight.array), sharding_of(weight.array))
             block = self._block_of(weight, nbytes)
             if (constant := inliner.constant(weight.array)) is not None:
                 liveness.given(constant, block)
@@ -78,10 +78,14 @@ def sharding_of(array: Array | None) -> Sharding | None:
     return sharding if isinstance(sharding, Sharding) else None
 
 
-def _shard_bytes(array: Array | None) -> int | None:
-    if array is None or (sharding := sharding_of(array)) is None or sharding.num_devices == 1:
-        return None
-    whole = describe(array)
+def bytes_on_device(value: Value, sharding: Sharding | None) -> int:
+    layout = layout_of(value.aval)
+    return min(_shard_bytes(layout.spec, sharding), layout.nbytes)
+
+
+def _shard_bytes(whole: Spec, sharding: Sharding | None) -> int:
+    if sharding is None or sharding.num_devices == 1:
+        return whole.nbytes
     return whole.nbytes * math.prod(sharding.shard_shape(whole.shape)) // max(whole.size, 1)
 
 

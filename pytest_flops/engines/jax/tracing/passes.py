@@ -7,28 +7,42 @@ import itertools
 from collections.abc import Hashable, Sequence
 
 from jax.extend.core import Jaxpr
+from jax.sharding import Mesh, Sharding
 
 from pytest_flops.common.errors import ArgumentError, note_backward_failure
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.analysis import calls, charges, steps
-from pytest_flops.engines.jax.analysis.automatic_sharding import check_sharding
+from pytest_flops.engines.jax.analysis import calls, charges, hlo, steps
+from pytest_flops.engines.jax.analysis.automatic_sharding import (
+    automatic_meshes,
+    say_what_is_unknown,
+)
 from pytest_flops.engines.jax.analysis.charges import Charges, Walker
 from pytest_flops.engines.jax.analysis.explicit_sharding import placement_of
 from pytest_flops.engines.jax.analysis.layouts import layout_of
 from pytest_flops.engines.jax.analysis.liveness import Liveness
 from pytest_flops.engines.jax.analysis.nesting import Nesting
 from pytest_flops.engines.jax.analysis.operations import Operations
+from pytest_flops.engines.jax.analysis.partitioned import Partitioned
 from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import Scopes
-from pytest_flops.engines.jax.tracing import sharing
+from pytest_flops.engines.jax.tracing import compilation, sharing
 from pytest_flops.engines.jax.tracing.backward import differentiate
 from pytest_flops.engines.jax.tracing.forward import Trace
-from pytest_flops.engines.jax.tracing.holdings import ExistingArrays, identity_of, sharding_of
+from pytest_flops.engines.jax.tracing.holdings import (
+    ExistingArrays,
+    bytes_on_device,
+    identity_of,
+    sharding_of,
+)
 from pytest_flops.engines.jax.tracing.protocol import Role
 from pytest_flops.meters.stream import Stream
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.options import Options
 from pytest_flops.model.peak import MemoryKind
+
+
+def _size_of(value: Value) -> int:
+    return layout_of(value.aval).nbytes
 
 
 class Passes:
@@ -41,9 +55,12 @@ class Passes:
         self._options = options
         self._nesting = Nesting(options)
         self._inliner = Inliner(scopes, self._nesting)
-        self._walker = Walker(self._tree, Operations(placement_of))
+        self._partitioned = Partitioned()
+        self._mesh: Mesh | None = None  # to compile for, where XLA chooses the sharding
+        self._shardings: list[Sharding | None] = []  # of the inputs, in that case
+        self._walker = Walker(self._tree, Operations(placement_of, _size_of))
         self._existing = ExistingArrays(traced, stream)
-        self._liveness = Liveness(stream, lambda value: layout_of(value.aval).nbytes)
+        self._liveness = Liveness(stream, _size_of)
 
     def count(self, takes_gradient: bool) -> None:
         """`takes_gradient` says whether the model's own code called `grad` or `vjp`."""
@@ -105,7 +122,7 @@ class Passes:
         needs_gradient = [item.needs_gradient for item in traced.inputs]
         has_gradient = any(traced.is_differentiated) and any(needs_gradient)
         jaxpr = traced.jaxpr
-        if has_gradient:
+        if has_gradient and not self._options.partition:  # XLA may partition equal layers apart
             jaxpr = sharing.with_shared_layers(jaxpr, needs_gradient, self._scopes)
         program = self._forward(jaxpr)
         forward = self._walker.charges(program)
@@ -130,9 +147,15 @@ class Passes:
         targets = compat.without_dead_code(jaxpr, traced.is_differentiated)
         results = itertools.compress(jaxpr.outvars, traced.is_result)
         if set(map(id, results)) != set(map(id, targets.outvars)):
-            forward = self._walker.charges(self._inliner.program(targets, traced.consts))
+            forward = self._walker.charges(self._program(targets, traced.consts))
         both = differentiate(traced, targets)
-        program = self._inliner.program(both.jaxpr, both.consts)
+        wanted = [item.needs_gradient for item in traced.inputs]
+        # A gradient ends up sharded like its parameter, where an optimizer needs it.
+        gradients = list(itertools.compress(self._shardings, wanted))
+        program = self._program(both.jaxpr, both.consts, gradients)
+        residuals = program.outputs[: both.residuals]
+        program = program._replace(outputs=program.outputs[both.residuals :])
+        self._liveness.expect_saved(residuals)
         charges.emit(charges.backward_of(self._walker.charges(program), forward), self._stream)
         self._play(program, both.gradients, [Value(aval) for aval in both.other_results])
         return steps.has_gradient_flow(program)
@@ -140,13 +163,40 @@ class Passes:
     def _forward(self, jaxpr: Jaxpr) -> Program:
         live = compat.without_dead_code(jaxpr, self._traced.is_result)
         program = self._inliner.program(live, self._traced.consts)
-        given = (sharding_of(item.given) for item in self._traced.inputs)
-        check_sharding(self._tree, program, [*given, *self._inliner.shardings])
+        pairs = zip(self._traced.inputs, program.inputs, strict=True)
+        given = [self._inliner.placed.get(value) or sharding_of(one.given) for one, value in pairs]
+        meshes = automatic_meshes(program, [*given, *self._inliner.shardings])
+        if meshes and self._options.partition:
+            self._mesh, self._shardings = compilation.host_mesh(meshes), given
+            placer, size_of = self._partitioned.placement_of, self._partitioned.nbytes
+            self._walker = Walker(self._tree, Operations(placer, size_of))
+            self._liveness = Liveness(self._stream, size_of)
+            return self._program(live, self._traced.consts)
+        if meshes:
+            say_what_is_unknown(self._tree, program)
+        return program
+
+    def _program(
+        self, jaxpr: Jaxpr, consts: Sequence[object], last_outputs: Sequence[Sharding | None] = ()
+    ) -> Program:
+        """If XLA partitions it, `last_outputs` are the shardings that those must have."""
+        __tracebackhide__ = True
+        mesh, partitioned = self._mesh, self._partitioned
+        if mesh is None:
+            return self._inliner.program(jaxpr, consts)
+        jaxpr = partitioned.numbered(jaxpr)
+        text = compilation.partitioned_text(jaxpr, consts, mesh, self._shardings, last_outputs)
+        program = self._inliner.program(jaxpr, consts)
+        partitioned.read(hlo.steps_of(text), program, mesh.size)
+        for value, sharding in zip(program.inputs, self._shardings, strict=True):
+            partitioned.input_bytes[value] = bytes_on_device(value, sharding)
         return program
 
     def _play(self, program: Program, gradients: int = 0, others: Sequence[Value] = ()) -> None:
         """The last outputs are `gradients`. The call has `others`, which the program leaves out."""
         liveness, outputs = self._liveness, len(program.outputs) - gradients
+        if self._mesh is not None:
+            charges.emit(self._partitioned.exchanges(program), self._stream)
         self._existing.place(program, self._inliner, liveness)
         liveness.play(program, results_of_forward=others)
         liveness.hold([*program.outputs[:outputs], *others], MemoryKind.OUTPUTS)

@@ -1,0 +1,106 @@
+"""Reading the text of a program that XLA has partitioned: one device's operations and shapes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_flops.model.operation import Collective
+from pytest_flops.model.spec import dtype_bits
+
+_LINE = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*)")
+_ARRAY = re.compile(r"(\w+)\[([0-9,]*)\]")
+_KINDS = {
+    "all-reduce": "all_reduce",
+    "all-gather": "all_gather",
+    "reduce-scatter": "reduce_scatter",
+    "all-to-all": "all_to_all",
+    "ragged-all-to-all": "all_to_all",
+    "collective-broadcast": "broadcast",
+    "collective-permute": "permute",
+}
+
+
+class Shape(NamedTuple):
+    """One array on one device."""
+
+    dims: tuple[int, ...]
+    bits: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.size * self.bits // 8)
+
+
+class Step(NamedTuple):
+    """One instruction of XLA's program."""
+
+    opcode: str
+    results: tuple[Shape, ...]
+    operands: tuple[Step, ...]
+    source: str  # the name stack of the equation that it came from
+    attributes: str
+
+    def collective(self, devices: int) -> Collective | None:
+        """Given how many devices there are in all."""
+        if self.opcode not in _KINDS:
+            return None
+        sent = sum(shape.nbytes for operand in self.operands for shape in operand.results[:1])
+        received = sum(shape.nbytes for shape in self.results)
+        return Collective(_KINDS[self.opcode], sent, received, self._group_size() or devices)
+
+    def _group_size(self) -> int | None:
+        """XLA lists the groups, or gives their number and size, or names the axes of a mesh."""
+        if listed := re.search(r"replica_groups=\{\{([0-9,]+)\}", self.attributes):
+            return listed[1].count(",") + 1
+        if counted := re.search(r"replica_groups=\[[0-9]+,([0-9]+)\]", self.attributes):
+            return int(counted[1])
+        if named := re.search(r"replica_groups=mesh\[(.*?)\].*?\{([^{}:]*)\}", self.attributes):
+            sizes = dict(re.findall(r"('.*?')=([0-9]+)", named[1]))
+            return math.prod(int(size) for axis, size in sizes.items() if axis in named[2])
+        return None
+
+    def multiplications(self) -> int:
+        """Of a `dot`, or of a `convolution` with its padding."""
+        if self.opcode == "dot":
+            summed = re.search(r"lhs_contracting_dims=\{([0-9,]*)\}", self.attributes)
+            left = self.operands[0].results[0].dims
+            depth = math.prod(left[dim] for dim in _numbers(summed[1] if summed else ""))
+        else:
+            labels = self.attributes.partition("dim_labels=")[2].partition("_")[2]
+            kernel = self.operands[1].results[0]
+            depth = kernel.size // max(kernel.dims[labels.index("o")], 1)
+        return self.results[0].size * depth
+
+
+def steps_of(text: str) -> Iterator[Step]:
+    known: dict[str, Step] = {}
+    for match in filter(None, map(_LINE.match, text.splitlines())):
+        name, types, opcode, rest = match.groups()
+        listed, _, attributes = rest.partition(")")
+        operands = tuple(
+            _element(known[operand], index) if index else known[operand]
+            for operand, index in re.findall(r"%([\w.\-]+)(?:#([0-9]+))?", listed)
+            if operand in known
+        )
+        results = (Shape(_numbers(dims), dtype_bits(kind)) for kind, dims in _ARRAY.findall(types))
+        source = re.search(r'op_name="(.*?)"', attributes)
+        known[name] = Step(
+            opcode, tuple(results), operands, source[1] if source else "", attributes
+        )
+        yield known[name]
+
+
+def _element(whole: Step, index: str) -> Step:
+    """Newer versions write `%tuple#1` in place of an instruction that takes the element out."""
+    return whole._replace(results=whole.results[int(index) :][:1])
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, filter(None, text.split(","))))
