@@ -5,8 +5,10 @@ PYTEST_DONT_REWRITE: pytest 8.4 would warn when a second run in one process load
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -62,6 +64,23 @@ def flops(request: pytest.FixtureRequest) -> Counter:
     Call it as `flops(model, *inputs)`, or with options as `flops.using(...)(model, *inputs)`.
     """
     return request.config.stash[_COLLECTION].worker.counter_for(request)
+
+
+@pytest.fixture
+def fake_mesh() -> Iterator[Callable[..., object]]:
+    """Make a PyTorch DeviceMesh of fake ranks, which is torn down after the test.
+
+    Call it as `fake_mesh(8)`, or with named dimensions as `fake_mesh(dp=4, tp=2)`.
+    """
+    from pytest_flops.api import mesh
+
+    with contextlib.ExitStack() as stack:
+
+        def make(*sizes: int, **named_sizes: int) -> object:
+            __tracebackhide__ = True
+            return stack.enter_context(mesh.fake_mesh(*sizes, **named_sizes))
+
+        yield make
 
 
 _FIXTURE_FUNCTION = flops.__wrapped__  # type: ignore[attr-defined]
