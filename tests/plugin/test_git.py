@@ -1,9 +1,11 @@
 """Merge conflicts that git really makes, and the diff command."""
 
 import importlib
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +94,24 @@ def test_diff_runs_as_a_command(project):
     result = project.pytester.run(sys.executable, "-m", "pytest_flops", "diff")
     says(result, "test_a.py::test_m: changed", "+50.0%")
     assert result.ret == 0
+
+
+def test_the_manuals_recipe_shows_only_the_pull_requests_change(project, diff, monkeypatch):
+    recipe = (Path(__file__).parents[2] / "docs" / "ci.md").read_text()
+    (depth,) = re.findall(r"fetch-depth: (\d+)", recipe)
+    (arguments,) = re.findall(r"-m pytest_flops diff (.*) >>", recipe)
+    commit(project, mine=100, calm=1, theirs=100)
+    git("switch", "-c", "pull")
+    commit(project, mine=150, calm=1, theirs=100)
+    git("switch", "main")
+    commit(project, mine=100, calm=1, theirs=200)
+    git("switch", "-c", "merged")
+    assert git("merge", "--no-edit", "pull") == 0
+    git("switch", "main")
+    commit(project, mine=100, calm=1, theirs=300)
+    assert git("clone", f"--depth={depth}", "-b", "merged", project.path.as_uri(), "runner") == 0
+    monkeypatch.chdir("runner")
+    says(diff(*arguments.split()), "test_mine` | changed", "+50.0%", "1 changed, 2 unchanged")
 
 
 def test_diff_errors(project, diff, monkeypatch):
