@@ -17,7 +17,7 @@ from pytest_flops.model.tree import Tree, parent_path, path_depth, unnumbered
 
 # An entry with more modules and more lines than these sums the repeats that do not fold.
 _MANY_MODULES = 1000
-_MANY_LINES = 200
+_MANY_LINES = 140
 _FEW_LINES = 8  # repeats that fold into this many lines are never summed
 
 

@@ -27,10 +27,13 @@ def page(results: Sequence[Result]) -> str:
     environment.filters.update(printable=printable, rounded_bytes=rounded_bytes)
     source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     failed = sum(result.has_failed for result in results)
+    ranked = sorted(results, key=lambda result: (not result.has_failed, result.change.rank()))
+    charted = _charted([result.document for result in results])
     return environment.from_string(source).render(
-        results=sorted(results, key=lambda result: (not result.has_failed, result.change.rank())),
+        results=ranked,
         tally=tally([result.change for result in results], failed),
-        charted=_charted([result.document for result in results]),
+        charted=charted,
+        first_shown=_first_shown(ranked, charted),
         most_rows=MOST_ROWS,
         whole_model=_whole_model,
         figure_in=figure_in,
@@ -47,6 +50,19 @@ def _charted(counts: Sequence[Document]) -> list[str]:
     names = {name for count in counts for name in figure_names(count) if figure_in(count, name)}
     by_module = sorted((names | set(PASSES)) - WHOLE_MODEL_ONLY)
     return sorted(by_module, key=lambda name: RECORDED.index(quantity_of(name).name))
+
+
+def _first_shown(results: Sequence[Result], charted: Sequence[str]) -> str:
+    """The page opens on a figure that grew, and on one that its first failure is about."""
+    for result in results:
+        difference = result.change.difference
+        grown = [name for name in charted if difference and difference.grew(name)]
+        lines = [line for finding in result.findings for line in finding.lines()]
+        subjects = [line.partition(" ")[0] for line in lines]
+        for name in (*subjects, *grown):
+            if name in grown:
+                return name
+    return charted[0]
 
 
 def _whole_model(result: Result) -> list[tuple[str, str, bool]]:

@@ -25,9 +25,10 @@ def markdown(changes: Sequence[Change], results: Sequence[Result] = ()) -> str:
     findings = _findings(results)
     most = min(max(len(changes), len(findings)), LARGEST_REPORT // 30)  # no row is shorter
     while True:
-        blocks = [*heading, *_moved(moved, most)]
+        blocks = list(heading)
         if findings:
-            blocks += ["### Findings", "\n".join(findings[:most]), *_left_out(len(findings) - most)]
+            blocks += ["\n".join(findings[:most]), *_left_out(len(findings) - most)]
+        blocks += _moved(moved, most)
         if still:
             # These give way first, since they have nothing to review.
             room = max(most - len(moved), 0)

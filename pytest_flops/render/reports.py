@@ -10,6 +10,7 @@ from pytest_flops.baseline.figures import MATMUL_OF
 from pytest_flops.baseline.schema import entry_data
 from pytest_flops.common.text import printable
 from pytest_flops.gate.difference import shown_figures
+from pytest_flops.model.quantities import quantity_of
 from pytest_flops.render.changes import Result, noteworthy
 from pytest_flops.render.markdown import markdown
 
@@ -41,6 +42,7 @@ def tables(results: Sequence[Result], width: int) -> str:
             lines.extend(
                 printable(f"{name} against the baseline: {change.described(name)}")
                 for name in noteworthy(change)
+                if name in {quantity_of(moved).name for moved in change.moved}
             )
         blocks.append("\n".join(lines) + "\n")
     return "\n".join(blocks)

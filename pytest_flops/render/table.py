@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -98,7 +99,8 @@ def _whole_model(count: Document, in_columns: Sequence[str], width: int) -> Iter
     yield from _wrapped(f"Whole model: {', '.join(items)}", width)
     if (peak := count["peak"]) and peak["bytes"]:
         place = peak_place(peak["module"], peak["phase"], peak["by_kind"])
-        yield from _wrapped(printable(f"The peak is {place}"), width)
+        sentence = re.sub(r"(?<=[0-9]) (?=\w*B\b)", _NO_BREAK, printable(f"The peak is {place}"))
+        yield from _wrapped(sentence, width)
 
 
 def _wrapped(text: str, width: int) -> list[str]:

@@ -20,9 +20,10 @@ DRIVER = """
     .filter(cell => cell.offsetWidth)
     .map(cell => [cell.textContent,
       [cell.offsetWidth / cell.parentNode.offsetWidth, style(cell).backgroundColor]]));
-  const forward = shown();
   const choose = name =>
     [...page.querySelectorAll('label')].find(label => label.textContent == name).click();
+  choose('forward');
+  const forward = shown();
   choose('activation_bytes');
   const saved = shown();
   choose('backward');

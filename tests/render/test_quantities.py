@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -80,6 +81,12 @@ def test_a_change_in_bytes_alone_is_explained():
     assert f"| `{PATH}` | `activation_bytes` | 2.00 KiB | 4.00 KiB |" in markdown([change])
 
 
+def test_the_page_opens_on_what_grew():
+    page = render("html", [result(model(4096), before=model())])
+    (chosen,) = re.findall(r'id="(q\d+)" checked', page)
+    assert f'<label for="{chosen}">activation_bytes</label>' in page
+
+
 def test_markdown_fits_a_comment_and_keeps_what_matters_most():
     calm, grown = result(model(), before=model()), result(model(4096), before=model())
     results = [
@@ -89,7 +96,6 @@ def test_markdown_fits_a_comment_and_keeps_what_matters_most():
     results.append(grown._replace(findings=[Finding("it grew " + "x" * 10**5)], has_failed=True))
     text = render("markdown", results)
     assert 30_000 < len(text.encode()) <= 65_536
-    assert "**failed**: it grew" in text
-    assert "| `test_a.py::test_m` | changed |" in text
+    assert text.index("**failed**: it grew") < text.index("| `test_a.py::test_m` | changed |")
     assert "more did not fit" in text
     assert text.endswith("</details>\n")
