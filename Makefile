@@ -33,7 +33,7 @@ zoo: .venvs/zoo/ready
 	.venvs/zoo/bin/python -m pytest -q tests/engines/torch
 
 bench: .venvs/bench/ready
-	@.venvs/bench/bin/python -m benchmarks $(CASES)
+	@.venvs/bench/bin/python -m benchmarks $(if $(WRITE),--write) $(CASES)
 
 clean:
 	rm -rf .venvs

@@ -28,3 +28,7 @@ def footprint(case, build_and_count):
     before = peak_megabytes()
     taken = seconds(build_and_count)
     return [case, f"{taken:.1f} s, {peak_megabytes() - before:.0f} MB", "", "", "under 500 MB"]
+
+
+def growth(case, small, large, target="about 10x at most"):
+    return [case, f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}x as long", target]

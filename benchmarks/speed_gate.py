@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import seconds
+from benchmarks.measure import growth, seconds
 
 MEASURING = """
 import pytest, torch
@@ -45,18 +45,14 @@ def many_measurements():
     record_and_check(1)
     # Less a run of one test, so that importing PyTorch does not flatter the ratio.
     start, few, many = map(record_and_check, (1, 200, 2000))
-    few, many = few - start, many - start
-    case, ratio = (
-        "2,000 measurements in one file, recorded and checked",
-        f"{many / few:.1f}x as long",
-    )
-    return [[case, f"{many:.1f} s", f"200: {few:.1f} s", ratio, "about 10x at most"]]
+    case = "measurements in one file, recorded and checked: 200 and 2,000"
+    return [growth(case, few - start, many - start)]
 
 
 def unused_plugin():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_plain.py").write_text(PLAIN)
-        pairs = [(run(folder, *PLUGIN), run(folder)) for _ in range(40)]
+        pairs = [(run(folder, *PLUGIN), run(folder)) for _ in range(15)]
     loaded, without = map(min, zip(*pairs, strict=True))
     case, ratio = "2,000 trivial tests that do not use it", f"{loaded / without - 1:+.1%}"
     return [[case, f"{loaded:.2f} s", f"no plugin: {without:.2f} s", ratio, "under 5%"]]

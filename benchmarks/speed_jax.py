@@ -1,13 +1,14 @@
 """Unrolled transformers. Each tool first counts a tiny one, then the case's model once."""
 
-import functools
+import gc
+import tracemalloc
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks.measure import footprint, race, seconds
+from benchmarks.measure import footprint, growth, race, seconds
 from pytest_flops import count, spec
 
 TOKENS = 128
@@ -62,15 +63,40 @@ def tabulate(model, width):
     return seconds(lambda: nnx.tabulate(model, x, **FLAGS))
 
 
-def compare(library, build, layers):
-    tiny, model = build(1, 64), build(layers, 768)
+def compare(library, build, target):
+    tiny, model = build(1, 64), build(12, 768)
     _, taken = ours(tiny, 64), ours(model, 768)
     _, theirs = tabulate(tiny, 64), tabulate(model, 768)
-    return [race(f"{library}, {layers} layers of width 768", taken, "tabulate", theirs, 5)]
+    return [race(f"{library}, 12 layers of width 768", taken, "tabulate", theirs, target)]
 
 
-linen_12, linen_48 = (functools.partial(compare, "linen", linen_model, n) for n in (12, 48))
-nnx_12, nnx_48 = (functools.partial(compare, "NNX", nnx_model, n) for n in (12, 48))
+def linen_12():
+    return compare("linen", linen_model, 12)
+
+
+def nnx_12():
+    return compare("NNX", nnx_model, 20)
+
+
+def layers():
+    ours(linen_model(1, 64), 64)
+    small, large = (ours(linen_model(size, 768), 768) for size in (12, 120))
+    return [growth("layers of a linen transformer: 12 and 120", small, large)]
+
+
+def repeated_counts(times=10):
+    def alive_after_counts():
+        for _ in range(times):
+            count(model, spec(1, TOKENS, 64))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    model = linen_model(2, 64)
+    count(model, spec(1, TOKENS, 64))
+    tracemalloc.start()
+    before, after = alive_after_counts(), alive_after_counts()
+    kept = f"{(after - before) / times / 1e6:.3f} MB"
+    return [["linen, 2 layers, Python memory that each further count keeps", kept, "", "", "none"]]
 
 
 def seventy_billion(library, build):

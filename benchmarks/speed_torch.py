@@ -3,11 +3,25 @@
 import torch
 import transformers as hf
 from fvcore.nn import FlopCountAnalysis
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.fsdp import fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
+import pytest_flops
 from benchmarks.measure import footprint, race, seconds
 from pytest_flops import count, spec
 
+LLAMA_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+TINY = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
 LLAMA_405B = {
     "hidden_size": 16384,
     "intermediate_size": 53248,
@@ -31,6 +45,21 @@ def flop_counter_mode(model, tokens):
     return seconds(run)
 
 
+def mem_tracker(tokens, **config):
+    """Building the model on fake tensors is not timed."""
+
+    def run():
+        tracker = MemTracker()
+        tracker.track_external(model)
+        with tracker:
+            logits = model(torch.zeros(1, tokens, dtype=torch.long)).logits
+            logits.backward(torch.ones_like(logits))
+
+    with FakeTensorMode():
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**config))
+        return seconds(run)
+
+
 class Logits(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -51,7 +80,7 @@ def llama(**config):
 
 
 def tiny_llama():
-    return llama(hidden_size=64, intermediate_size=8, num_hidden_layers=1, vocab_size=8)
+    return llama(**TINY)
 
 
 def gpt2():
@@ -72,7 +101,13 @@ def llama_7b():
     ours(tiny_llama(), 8), flop_counter_mode(tiny_llama(), 8)
     turns = [(ours(llama(), 2048), flop_counter_mode(llama(), 2048)) for _ in range(5)]
     taken, theirs = map(min, zip(*turns, strict=True))
-    return [race("Llama 7B, 2,048 tokens", taken, "FlopCounterMode, meta device", theirs, 5)]
+    mem_tracker(8, **TINY)
+    tracked = min(mem_tracker(2048) for _ in range(2))
+    case = "Llama 7B, 2,048 tokens"
+    return [
+        race(case, taken, "FlopCounterMode, meta device", theirs, 5),
+        race(case, taken, "MemTracker, fake tensors", tracked, 50),
+    ]
 
 
 def llama_405b():
@@ -81,8 +116,16 @@ def llama_405b():
     return [footprint(case, lambda: ours(llama(num_hidden_layers=126, **LLAMA_405B), 131072))]
 
 
-def ten_times_the_layers():
-    ours(tiny_llama(), 8)
-    few, many = (ours(llama(num_hidden_layers=n, **LLAMA_405B), 131072) for n in (12, 120))
-    case, ratio = "405B's layers, 120 of them", f"{many / few:.1f}x as long"
-    return [[case, f"{many:.2f} s", f"12 layers: {few:.2f} s", ratio, "about 10x at most"]]
+def llama_70b_sharded():
+    def build_and_count():
+        model = llama(**LLAMA_70B)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        report = count(model, spec(1, 8192, dtype="int64"))
+        assert report.params > 70e9
+        assert report.collectives["reduce_scatter"] == 81
+
+    _ = hf.LlamaForCausalLM  # imports it
+    case = "Llama 70B, 8,192 tokens, FSDP2 on 256 ranks, built, sharded and counted"
+    with pytest_flops.fake_mesh(256) as mesh:
+        return [footprint(case, build_and_count)]
