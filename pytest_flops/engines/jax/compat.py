@@ -23,6 +23,7 @@ _cache: Any = importlib.import_module("jax._src.compilation_cache")
 _config: Any = importlib.import_module("jax._src.config")
 _core: Any = importlib.import_module("jax._src.core")
 _pe: Any = importlib.import_module("jax._src.interpreters.partial_eval")
+_pjit: Any = importlib.import_module("jax._src.pjit")
 _names: Any = importlib.import_module("jax._src.source_info_util")
 
 # Jaxprs
@@ -213,6 +214,31 @@ def on_linearize(patches: Patches, listener: Callable[[Sequence[jax.Array]], Non
         return original(function, *primals, **options)
 
     patches.wrap(_ad, "linearize", linearize)
+
+
+def use_own_trace_caches(patches: Patches) -> None:
+    """JAX would keep a count's traces for as long as their functions live, and never read them."""
+    # These caches drop an entry with its function, so they get a stand-in that dies with the count.
+    stand_in = functools.cache(functools.partial)
+    patches.callback(stand_in.cache_clear)
+
+    def cached(original: Callable[..., object], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return original(stand_in(function), *args, **kwargs)
+
+    for module, name in ((_pe, "trace_to_jaxpr"), (_pjit, "_infer_params_cached")):
+        if hasattr(getattr(module, name, None), "cache_keys"):
+            patches.wrap(module, name, cached)
+    if hasattr(older := getattr(_pjit, "_create_pjit_jaxpr", None), "evict_function"):
+        functions: set[object] = set()
+
+        def trace(original: Callable[..., object], function: Any, *args: object) -> object:
+            __tracebackhide__ = True
+            functions.add(function.f)
+            return original(function, *args)
+
+        patches.callback(lambda: list(map(older.evict_function, functions)))  # type: ignore[union-attr]
+        patches.wrap(_pjit, "_create_pjit_jaxpr", trace)
 
 
 def named_axes(sizes: Mapping[str, int]) -> AbstractContextManager[object]:

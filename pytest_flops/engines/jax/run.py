@@ -120,6 +120,7 @@ def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Opt
 def _configure(patches: Patches, options: Options) -> None:
     patches.enter_context(randomness.seeded())
     patches.enter_context(_TRACE_KEY(object()))
+    compat.use_own_trace_caches(patches)
     patches.enter_context(jax.disable_jit(False))
     patches.enter_context(jax.check_tracer_leaks(False))  # we keep some, on purpose
     if options.axes:

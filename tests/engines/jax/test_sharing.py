@@ -1,5 +1,6 @@
 """Equal layers are differentiated once, which changes no figure. A count keeps nothing alive."""
 
+import gc
 import sys
 
 import flax.linen as nn
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from jax.extend.core import Jaxpr
 
 from pytest_flops import count, spec
 from pytest_flops.engines.jax.tracing import sharing
@@ -62,3 +64,14 @@ def test_shared_and_unshared_tracing_agree_on_every_module(monkeypatch, name):
     unshared = count(*MODELS[name]())
     assert figures(shared) == figures(unshared)
     assert shared.peak_bytes == unshared.peak_bytes
+
+
+def test_repeated_counts_keep_no_jaxprs():
+    def jaxprs_after(counts):
+        for _ in range(counts):
+            count(nn.Sequential([Block(), Block()]), X)
+        gc.collect()
+        return sum(type(item) is Jaxpr for item in gc.get_objects())
+
+    before = jaxprs_after(2)
+    assert jaxprs_after(3) <= before
