@@ -13,12 +13,20 @@ from typing import Any
 
 from pytest_flops.common import nest
 from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.common.loaded import loaded_types
 from pytest_flops.model.options import Options
 
 FRAMEWORK_OF_PACKAGE = {
     "torch": "torch",
-    **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "optax"), "jax"),
+    **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "optax", "haiku"), "jax"),
 }
+MODULE_TYPES = (
+    "torch.nn:Module",
+    "flax.linen:Module",
+    "flax.nnx:Module",
+    "equinox:Module",
+    "keras:Layer",
+)
 
 
 def unwrapped(
@@ -35,6 +43,8 @@ def unwrapped(
     takes_variables = framework_of(owner) == "jax" and hasattr(owner, "init_with_output")
     if not _is_module(owner) or (takes_variables and name in ("apply", "init", "init_with_output")):
         return model, args, kwargs, options
+    if name == "stateless_call":  # so does this method of Keras
+        return model, args, kwargs, options
     if name in ("__call__", "_wrapped_call_impl"):
         return owner, args, kwargs, options
     if getattr(getattr(owner, name, None), "__func__", None) is not getattr(model, "__func__", ...):
@@ -43,9 +53,17 @@ def unwrapped(
 
 
 def _is_module(item: Any) -> bool:
-    return framework_of(item) is not None and any(
-        c.__name__ == "Module" for c in type(item).__mro__
-    )
+    return isinstance(item, loaded_types(*MODULE_TYPES))
+
+
+def keras_backend() -> str | None:
+    """The back end of Keras 3, if that has been imported."""
+    config = getattr(sys.modules.get("keras"), "config", None)
+    return None if config is None else str(config.backend())
+
+
+def _framework_of_package(package: str) -> str | None:
+    return FRAMEWORK_OF_PACKAGE.get(keras_backend() or "" if package == "keras" else package)
 
 
 def framework_of(item: Any) -> str | None:
@@ -58,7 +76,7 @@ def framework_of(item: Any) -> str | None:
         if isinstance(item, types.FunctionType | types.BuiltinFunctionType):
             names.append(item.__module__)
     packages = (str(name).partition(".")[0] for name in names)
-    return next(filter(None, map(FRAMEWORK_OF_PACKAGE.get, packages)), None)
+    return next(filter(None, map(_framework_of_package, packages)), None)
 
 
 class _AnyFrameworks(type):
@@ -72,6 +90,11 @@ class _FrameworkObject(metaclass=_AnyFrameworks):
 
 def infer(model: Any, arguments: Any) -> str:
     """From the model, its arguments, what it refers to, its file's imports, or the process's."""
+    if isinstance(model, loaded_types("keras:Layer")) and framework_of(model) is None:
+        raise FlopsError(
+            f"Keras runs on its {keras_backend()} back end, whose work cannot be counted. Set "
+            "KERAS_BACKEND to jax or torch before Keras is imported."
+        )
     for evidence in _evidence(model, arguments):
         found = set(map(framework_of, nest.leaves(evidence, _FrameworkObject)))
         if len(found) == 1:
@@ -94,11 +117,11 @@ def infer(model: Any, arguments: Any) -> str:
 def _evidence(model: Any, arguments: Any) -> Iterator[Any]:
     yield [getattr(model, "__self__", None), model]
     yield arguments
-    yield list(_referents(model))
+    yield list(referents(model))
     yield [item for item in getattr(model, "__globals__", {}).values() if inspect.ismodule(item)]
 
 
-def _referents(function: Any, depth: int = 2) -> Iterator[Any]:
+def referents(function: Any, depth: int = 2) -> Iterator[Any]:
     """The globals, closure and attributes that a callable uses."""
     found: list[Any] = []
     if isinstance(function, functools.partial):
@@ -110,9 +133,13 @@ def _referents(function: Any, depth: int = 2) -> Iterator[Any]:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # not bound yet
                 found.append(cell.cell_contents)
+    elif callable(function) and inspect.getattr_static(function, "__wrapped__", None):
+        found = [function.__wrapped__]  # such as a function under jit
     elif callable(function) and framework_of(function) is None:
         found = [type(function).__call__, *nest.attributes(function).values()]
     yield from found
     for item in found if depth else ():
-        if callable(item) and not isinstance(item, type) and framework_of(item) is None:
-            yield from _referents(item, depth - 1)
+        is_wrapper = inspect.getattr_static(item, "__wrapped__", None) is not None
+        is_users = framework_of(item) is None or (is_wrapper and not inspect.isfunction(item))
+        if callable(item) and not isinstance(item, type) and is_users:
+            yield from referents(item, depth - 1)

@@ -11,7 +11,7 @@ import jax
 from pytest_flops.common.errors import ArgumentError, FlopsError
 from pytest_flops.costs.registry import Rules
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.adapters import adapter_for, graphs_in_use
+from pytest_flops.engines.jax.adapters import adapter_for, closures, graphs_in_use
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS
 from pytest_flops.engines.jax.tracing import labelling
@@ -44,7 +44,7 @@ def count(
 ) -> Tree:
     __tracebackhide__ = True
     _check(options)
-    adapter = adapter_for(model)
+    adapter = adapter_for(model, options)
     while True:
         try:
             tree = _attempt(adapter, model, (args, kwargs), options)
@@ -77,7 +77,7 @@ def _check(options: Options) -> None:
             "execute='sample' is for PyTorch. Leave it out: a JAX model is traced as under jit, "
             "where it cannot read computed values. For an input's value, use spec(fill=...)."
         )
-    for option in options.given(("loss", "input_grads")) if options.step else ():
+    for option in options.given(("loss", "input_grads", "trainable")) if options.step else ():
         raise ArgumentError(
             f"With step=True the function takes its own gradient, so {option}= has no meaning. "
             "Leave one of them out."
@@ -110,6 +110,8 @@ def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Opt
         context = TraceContext(options, tree, rules, patches, activity, containers, modules)
         with interruptible():
             traced = trace(context, adapter, arguments)
+            if adapter.is_function:
+                closures.check(model, arguments[0], traced, context, scopes)
             traced.jaxpr = masks.resolved(traced.jaxpr, traced.consts, traced.values(), tree)
             Passes(traced, stream, scopes, options).count(own_gradients.were_taken)
             stream.close()

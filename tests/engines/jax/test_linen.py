@@ -184,7 +184,7 @@ def test_state_streams_and_partitioning_need_no_help():
         return nn.scan(Noisy, split_rngs={"noise": True}, length=2)()(x, None)[0]
 
     report = count(Call(forward), X, train=True)
-    assert (matmul(report), report.params) == ((2 * U, U), WIDTH**2 + 2 * WIDTH)
+    assert (matmul(report), report.params) == ((U, U), WIDTH**2 + 2 * WIDTH)
     assert (
         report["BatchNorm_0"].forward > count(Call(forward), X, train=False)["BatchNorm_0"].forward
     )

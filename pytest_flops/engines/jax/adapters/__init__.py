@@ -7,11 +7,14 @@ import inspect
 import sys
 from typing import Any
 
+from pytest_flops.common.errors import ArgumentError
 from pytest_flops.engines.jax.adapters import compat
 from pytest_flops.engines.jax.adapters.function import FunctionAdapter
 from pytest_flops.engines.jax.adapters.instances import Family, InstanceAdapter
 from pytest_flops.engines.jax.tracing.arguments import Graphs
 from pytest_flops.engines.jax.tracing.protocol import Adapter
+from pytest_flops.engines.recognition import keras_backend
+from pytest_flops.model.options import Options
 
 
 def _imported(library: str, adapter: str) -> Any:
@@ -27,17 +30,36 @@ def graphs_in_use() -> Graphs:
     return nnx.GRAPHS if nnx else Graphs()
 
 
-def adapter_for(model: Any) -> Adapter:
+def adapter_for(model: Any, options: Options) -> Adapter:
     if compat.is_equinox_jit(model):
         model = model.__wrapped__
-    linen = _imported("flax.linen", "linen")
-    loaded = _imported("flax.nnx", "nnx"), _imported("equinox", "equinox")
-    families: list[Family] = [module.FAMILY for module in loaded if module]
+    linen, nnx = _imported("flax.linen", "linen"), _imported("flax.nnx", "nnx")
+    haiku = _imported("haiku", "haiku")
+    keras = _imported("keras", "keras") if keras_backend() == "jax" else None
+    bridge = _imported("flax.nnx", "bridge")
+    flax = [linen.follow_modules] if linen else []
+    flax += [bridge.follow_nnx_in_linen] if bridge else []
+    adapter: Adapter
     if linen and linen.is_module(model):
-        return linen.LinenAdapter(model)  # type: ignore[no-any-return]
+        adapter = linen.LinenAdapter(model, flax)
+        return adapter
+    if options.mutable is not None:
+        raise ArgumentError(
+            "mutable= is for a linen module, and this model is none. Leave it out. To count "
+            "`apply` as a function, give that its own: count(model.apply, variables, x, "
+            "mutable=['batch_stats'])."
+        )
+    if keras and keras.is_model(model):
+        adapter = keras.KerasAdapter(model)
+        return adapter
+    if haiku and haiku.is_model(model):
+        adapter = haiku.HaikuAdapter(model)
+        return adapter
+    families: list[Family] = [one.FAMILY for one in (nnx, _imported("equinox", "equinox")) if one]
     for family in families:
         if isinstance(model, family.module_type):
-            return InstanceAdapter(model, family)
+            return InstanceAdapter(model, family, flax)
         if isinstance(inner := _innermost(model), family.module_type):
-            return InstanceAdapter(inner, family, wrapper=model)
-    return FunctionAdapter(model, families, linen and linen.follow_modules)
+            return InstanceAdapter(inner, family, flax, wrapper=model)
+    others = [library.follow_modules for library in (haiku, keras) if library]
+    return FunctionAdapter(model, families, [*flax, *others])

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
+import jax
+
+from pytest_flops.common.errors import ArgumentError
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.arrays import Array
+from pytest_flops.engines.jax.tracing.protocol import Role
 from pytest_flops.engines.shared.patching import Patches
 
 
@@ -62,3 +69,89 @@ def attached_to_equinox(module: object) -> object:
 
 def is_equinox_jit(model: object) -> bool:
     return isinstance(model, loaded_types("equinox._jit:_JitWrapper"))
+
+
+def on_bridged_call(patches: Patches, listener: Callable[[object], None]) -> None:
+    """Tell `listener` each NNX module that a `ToLinen` is about to call."""
+
+    def method_of(original: Callable[..., object], module: object, method: object) -> object:
+        listener(module)
+        return original(module, method)
+
+    wrappers = importlib.import_module("flax.nnx.bridge.wrappers")
+    patches.wrap(wrappers, "_get_module_method", method_of)
+
+
+def haiku_function(transformed: Any) -> Callable[..., object]:
+    """The function that `hk.transform` was given."""
+    function: Callable[..., object] | None = getattr(transformed.init, "_original_fn", None)
+    if function is None:
+        raise ArgumentError(
+            "This pair of init and apply does not come from hk.transform. Count its apply as a "
+            "function: count(f.apply, params, rng, x)."
+        )
+    return function
+
+
+def haiku_parameters(module: Any) -> Iterator[Array]:
+    """`params_dict` is a method, which would be intercepted as a call of the module."""
+    params = importlib.import_module("haiku._src.base").current_frame().params
+    for name, bundle in params.items():
+        if f"{name}/".startswith(f"{module.module_name}/"):
+            yield from bundle.values()
+
+
+def haiku_parameter_owners() -> Set[str]:
+    """The modules that have parameters in the innermost `hk.transform`."""
+    owners: Set[str] = importlib.import_module("haiku._src.base").current_frame().params.keys()
+    return owners
+
+
+def is_haiku_lift(module: object) -> bool:
+    return isinstance(module, loaded_types("haiku._src.lift:LiftingModule"))
+
+
+def drop_haiku_scopes(patches: Patches) -> None:
+    """Haiku names a scope for each module and method, which would spell a second set of paths."""
+    method = importlib.import_module("haiku._src.module").run_interceptors
+
+    def named_call(original: Callable[..., object], fun: object, **options: object) -> object:
+        is_method = isinstance(fun, functools.partial) and fun.func is method
+        return fun if is_method else original(fun, **options)
+
+    patches.wrap(jax, "named_call", named_call)
+
+
+def keras_variables(layer: Any) -> Iterator[tuple[object, Role | None]]:
+    """A layer's own. Its random state has no role."""
+    for variable in layer._trainable_variables:  # freezing a layer leaves them in this list
+        yield variable, Role.TRAINABLE if variable.trainable else Role.FROZEN
+    for variable in layer._non_trainable_variables:
+        # Quantized weights, and those of a layer that was frozen when it was built, are here too.
+        is_statistic = variable.name.startswith("moving_") or not variable.shape
+        frozen = Role.BUFFER if is_statistic else Role.FROZEN
+        yield variable, Role.TRAINABLE if variable.trainable else frozen
+    for generator in layer._seed_generators:
+        yield generator.state, None
+
+
+def keras_array(variable: Any) -> Array:
+    """The stored value, or the shape of one that has none yet."""
+    value: Array | None = variable._value
+    return jax.ShapeDtypeStruct(variable.shape, variable.dtype) if value is None else value
+
+
+def has_unbuilt_keras_layers(model: Any) -> bool:
+    return not all(layer.built for layer in model._flatten_layers())
+
+
+@contextlib.contextmanager
+def keras_variables_deferred() -> Iterator[None]:
+    """Keras would later allocate the variables that are made in a stateless scope."""
+    state = importlib.import_module("keras.src.backend.common.global_state")
+    waiting = state.get_global_attribute("uninitialized_variables")
+    state.set_global_attribute("uninitialized_variables", [])
+    try:
+        yield
+    finally:
+        state.set_global_attribute("uninitialized_variables", waiting)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-import jax
+import jax.numpy as jnp
 
 from pytest_flops.common.errors import ArgumentError
+from pytest_flops.engines.jax.adapters import training_state
 from pytest_flops.engines.jax.adapters.instances import Family, Guessing, Instances, better_guesses
-from pytest_flops.engines.jax.adapters.weights import key_names, weights_in
-from pytest_flops.engines.jax.arrays import ARRAYS, is_inexact
+from pytest_flops.engines.jax.adapters.training_state import Part
+from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
 from pytest_flops.engines.jax.tracing.arguments import Arguments
 from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
 from pytest_flops.model.options import Options
@@ -23,20 +24,19 @@ class FunctionAdapter:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         families: Sequence[Family],
-        follow_linen: Callable[[TraceContext], None] | None,
+        followers: Sequence[Callable[[TraceContext], None]],
     ) -> None:
         self.model = model
         self._guessing = Guessing()
         self._families = families
-        self._follow_linen = follow_linen
+        self._followers = followers
 
     def begin(self, context: TraceContext, arguments: Arguments) -> None:
         self._containers = context.containers
-        self._positions = _positions(context.options, len(arguments[0]))
-        if self._follow_linen is not None:
-            self._follow_linen(context)
+        for follow in self._followers:
+            follow(context)
         self._instances = {}
         for family in self._families:
             instances = Instances(context, family, self._guessing)
@@ -44,21 +44,61 @@ class FunctionAdapter:
             instances.follow_declared_classes()
             if family.on_assembly is not None:
                 family.on_assembly(context, instances.adopt_assembled)
+        self._positions = self._parameter_positions(context.options, arguments[0])
         for instances, path, module in self._modules(arguments):
             instances.catalogue(module, path)
 
-    def _is_module(self, item: Any) -> bool:
+    def _parameter_positions(self, options: Options, args: Sequence[object]) -> list[int]:
+        positions = options.argnums if isinstance(options.argnums, tuple) else (options.argnums,)
+        if options.argnums != Options.argnums:
+            if any(position >= len(args) for position in positions):
+                raise ArgumentError(
+                    f"argnums={options.argnums!r} cannot be used: it counts the positional "
+                    f"arguments from 0, and the function was given {len(args)}."
+                )
+            return sorted(set(positions))
+        if args and training_state.is_graph_definition(args[0]):
+            return [1][: len(args) - 1] + self._holders(args, start=2)
+        # A step shows what it trains, so its models may be anywhere.
+        return (self._holders(args) if options.step else []) or [0][: len(args)]
+
+    def _holders(self, args: Sequence[object], start: int = 0) -> list[int]:
+        """The positions of the arguments that are known to hold parameters."""
+
+        def holds_parameters(part: Part) -> bool:
+            if self._containers.is_variable(part.value):
+                return self._role(part) is Role.TRAINABLE
+            return self._is_module(part.value) or part.is_named_params
+
+        found = [
+            position
+            for position in range(start, len(args))
+            if any(map(holds_parameters, self._parts(args[position])))
+        ]
+        # Plain parameters may come before a model that is only used, such as a teacher.
+        is_first = found and start == 0 and training_state.is_plain_tree(args[0])
+        return sorted({0, *found}) if is_first else found
+
+    def _is_module(self, item: object) -> bool:
         return isinstance(item, tuple(self._instances))
 
-    def _modules(self, arguments: Arguments) -> Iterator[tuple[Instances, str, Any]]:
+    def _parts(self, argument: object) -> Iterator[Part]:
+        return training_state.parts(
+            argument, lambda item: self._is_module(item) or self._containers.is_variable(item)
+        )
+
+    def _modules(self, arguments: Arguments) -> Iterator[tuple[Instances, str, object]]:
         """Those among the parameters. A single one's paths need no prefix."""
-        given = {position: arguments[0][position] for position in self._positions}
-        leaves = jax.tree.leaves_with_path(given, self._is_module)
-        modules = [(keys, leaf) for keys, leaf in leaves if self._is_module(leaf)]
-        for keys, module in modules:
-            names = key_names(keys[len(given) == 1 :]) if len(modules) > 1 else []
+        modules = [
+            ([str(position)] * (len(self._positions) > 1) + part.path, part.value)
+            for position in self._positions
+            for part in self._parts(arguments[0][position])
+            if self._is_module(part.value) and part.role is not Role.OPTIMIZER_STATE
+        ]
+        modules = list({id(module): (names, module) for names, module in modules}.values())
+        for names, module in modules:
             owner = next(one for cls, one in self._instances.items() if isinstance(module, cls))
-            yield owner, ".".join(names), module
+            yield owner, ".".join(names) if len(modules) > 1 else "", module
 
     def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
@@ -66,23 +106,35 @@ class FunctionAdapter:
         for instances, path, module in self._modules(arguments):
             instances.adopt(module, (path,))
             weights += instances.weights(module, path)
-        for position in self._positions:
-            loose = jax.tree.map(
-                lambda item: None if self._is_module(item) else item,
-                _trainable_part(arguments[0][position]),
-                is_leaf=self._is_module,
-            )
-            found = weights_in(loose, self._containers, self._role)
-            weights += (weight for weight in found if is_inexact(weight.array))
+        loose = list(self._loose_weights(arguments))
         call(self.model)
+        known = {path for instances in self._instances.values() for path in instances.weight_paths}
+        weights += (weight._replace(keys=_inside_model(weight.keys, known)) for weight in loose)
         return Holdings(weights)
 
-    def _role(self, leaf: object) -> Role | None:
-        if not self._containers.is_variable(leaf):
-            return Role.TRAINABLE
-        return next(filter(None, (family.role(None, leaf) for family in self._families)), None)
+    def _loose_weights(self, arguments: Arguments) -> Iterator[Weight]:
+        """Those outside modules. An optimizer's state may be in any argument."""
+        for position, argument in enumerate([*arguments[0], *arguments[1].values()]):
+            for part in self._parts(argument):
+                role = self._role(part)
+                is_model = position in self._positions and not self._is_module(part.value)
+                if role is None or not (is_model or role is Role.OPTIMIZER_STATE):
+                    continue
+                variable = part.value if self._containers.is_variable(part.value) else None
+                for array in self._containers.arrays_in(part.value):
+                    # Whole numbers among plain parameters are token ids as often as weights.
+                    is_known = variable is not None or role is not Role.TRAINABLE
+                    if is_inexact(array) or is_known or _is_quantized(part, array):
+                        yield Weight(array, role, part.keys, variable=variable)
 
-    def inputs(self, arguments: Arguments) -> Any:
+    def _role(self, part: Part) -> Role | None:
+        if part.role is Role.OPTIMIZER_STATE or not self._containers.is_variable(part.value):
+            return part.role
+        roles = (family.role(None, part.value) for family in self._families)
+        role = next(filter(None, roles), None)
+        return Role.BUFFER if role is Role.TRAINABLE and part.role is Role.BUFFER else role
+
+    def inputs(self, arguments: Arguments) -> object:
         """A tree of parameters is the model; a bare array may as well be its input."""
         args, kwargs = arguments
         kept = [
@@ -101,22 +153,12 @@ class FunctionAdapter:
             yield reason
 
 
-def _positions(options: Options, given: int) -> list[int]:
-    positions = [options.argnums] if not isinstance(options.argnums, tuple) else [*options.argnums]
-    if options.argnums != Options.argnums and any(position >= given for position in positions):
-        raise ArgumentError(
-            f"argnums={options.argnums!r} cannot be used: it counts the positional arguments from "
-            f"0, and the function was given {given}."
-        )
-    return sorted({position for position in positions if position < given})
+def _is_quantized(part: Part, array: Array) -> bool:
+    """Whole numbers are weights in a collection that is called `params`."""
+    return part.is_named_params and jnp.issubdtype(array.dtype, jnp.integer)
 
 
-def _trainable_part(argument: Any) -> Any:
-    """Of linen's variables or a TrainState, the `params`."""
-    if isinstance(argument, Mapping):
-        return argument["params"] if isinstance(argument.get("params"), Mapping) else argument
-    return (
-        argument.params
-        if hasattr(argument, "params") and hasattr(argument, "opt_state")
-        else argument
-    )
+def _inside_model(keys: Sequence[str], known: Collection[str]) -> Sequence[str]:
+    """The state of `(model, optimizer)` has more keys in front than the model's own paths."""
+    suffixes = (keys[start:] for start in range(len(keys)))
+    return next(itertools.dropwhile(lambda rest: ".".join(rest) not in known, suffixes), keys)

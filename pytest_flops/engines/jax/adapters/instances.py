@@ -8,7 +8,7 @@ paths; then a copy's work is shared by the modules that it may be.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +58,7 @@ class Instances:
         self._modes: set[bool] = set()
         self._guessed: set[int] = set()
         self.surely_called: set[str] = set()
+        self.weight_paths: set[str] = set()  # of the catalogued modules' other attributes
         self.traced_copies: dict[int, Any] = {}  # by the identity of the user's own module
 
     @property
@@ -102,8 +103,10 @@ class Instances:
                         pending.append((part, self._first_path.get(below, below)))
                 elif (role := self._family.role(module, part)) is not None:
                     # Flattening a pytree unties its weights, so the user's own show what is tied.
+                    keys = join_path(path, name).split(".")
+                    variable = part if self._containers.is_variable(part) else None
                     found += (
-                        Weight(array, role, path.split("."), (id(originals[name]), index))
+                        Weight(array, role, keys, (id(originals[name]), index), variable)
                         for index, array in enumerate(self._containers.arrays_in(part))
                     )
         return found
@@ -120,8 +123,8 @@ class Instances:
             self._modes.update(not flag for flag in flags if isinstance(flag, bool))
             for name, part in self._parts(module):
                 if not isinstance(part, self._family.module_type):
-                    continue
-                if id(part) in firsts:
+                    self.weight_paths.add(join_path(path, name))
+                elif id(part) in firsts:
                     self._first_path[join_path(path, name)] = firsts[id(part)]
                     node.shared.append(tree.nodes[firsts[id(part)]])
                 else:
@@ -149,6 +152,14 @@ class Instances:
             self.catalogue(module, "")
         if is_root and type(module) is type(self._catalogue.get("")):
             self.adopt(module, ("",))
+
+    def adopt_inner(self, module: object, paths: tuple[str, ...]) -> None:
+        """A module of another library has built this one, to run in its place."""
+        mode = self._context.tree.training
+        for path in paths:
+            self.catalogue(module, path)
+        self._context.tree.training = mode
+        self.adopt(module, paths)
 
     def _label_of(self, module: Any) -> str | None:
         label = self._family.attached(module)
@@ -241,15 +252,24 @@ class InstanceAdapter:
 
     is_function = False
 
-    def __init__(self, model: object, family: Family, wrapper: object = None) -> None:
+    def __init__(
+        self,
+        model: object,
+        family: Family,
+        followers: Sequence[Callable[[TraceContext], None]],
+        wrapper: object = None,
+    ) -> None:
         """`wrapper` is a transformed function, such as `jax.vmap(model)`, that calls the model."""
         self._model = model
         self._family = family
+        self._followers = followers
         self._wrapper = wrapper
         self._guessing = Guessing()
 
     def begin(self, context: TraceContext, arguments: Arguments) -> object:
         self._containers = context.containers
+        for follow in self._followers:
+            follow(context)
         self._instances = Instances(context, self._family, self._guessing)
         self._instances.catalogue(self._model, "")
         self._instances.follow_declared_classes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -12,15 +12,20 @@ import jax
 from flax import errors
 from flax.core import DenyList
 
+from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax.adapters import compat
 from pytest_flops.engines.jax.adapters.weights import weights_in
 from pytest_flops.engines.jax.arrays import Array
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers, Packed, after_setup
 from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import bound_method
+from pytest_flops.model.tree import join_path
 
 # Stands for the parameters of a declared module whose code is not run.
 _UNSEEN = "flops_unseen"
+# So that a model can update its statistics and its cache.
+_DEFAULT_MUTABLE = DenyList(("params", "intermediates"))
 
 
 def is_module(model: Any) -> bool:
@@ -36,7 +41,8 @@ class _Follower:
 
     def __init__(self, context: TraceContext) -> None:
         self._context = context
-        self._foreign = 0  # depth of `apply`s inside a module, whose paths start anew
+        # For each `apply` inside a module, whose paths start anew: the paths that they are below.
+        self._prefixes: list[tuple[str, ...] | None] = []
         patches = context.patches
         patches.enter_context(nn.intercept_methods(self._on_method))
         patches.enter_context(nn.override_named_call(False))
@@ -46,19 +52,23 @@ class _Follower:
 
     def _on_apply(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        is_foreign = self._context.activity.is_on and bool(self._context.modules.running)
-        self._foreign += is_foreign
+        if not self._context.activity.is_on or not self._context.modules.running:
+            return original(*args, **kwargs)
+        caller = self._context.modules.running[-1]
+        is_bridge = isinstance(caller.module, loaded_types("flax.nnx.bridge:ToNNX"))
+        self._prefixes.append(caller.call.paths if is_bridge else None)
         try:
             return original(*args, **kwargs)
         finally:
-            self._foreign -= is_foreign
+            self._prefixes.pop()
 
     def _on_method(self, run: Any, args: Any, kwargs: Any, call: Any) -> Any:
         __tracebackhide__ = True
         module, method = call.module, call.method_name
         if not self._context.activity.is_on or module.scope is None:
             return run(*args, **kwargs)
-        paths = None if self._foreign else (".".join(module.path),)
+        prefixes = self._prefixes[-1] if self._prefixes else ("",)
+        paths = prefixes and tuple(functools.reduce(join_path, module.path, p) for p in prefixes)
         weights = functools.partial(_weights, module, self._context.containers)
         return self._context.modules.run(
             module,
@@ -67,7 +77,7 @@ class _Follower:
             run,
             (args, kwargs),
             weights,
-            is_relative=True,
+            is_relative=not self._prefixes,
             is_rehearsal=compat.is_rehearsing(),
         )
 
@@ -81,13 +91,34 @@ def _weights(module: Any, containers: Containers, is_run: bool) -> list[Array]:
     return list(containers.arrays_in(module.variables.get("params", {})))
 
 
+def _without_sowing(patches: Patches, is_silent: Callable[[nn.Module], bool]) -> None:
+    """What is sown is no state of the model, and `apply` keeps none of it unless asked to."""
+
+    def sow(
+        original: Callable[..., bool], module: nn.Module, /, *args: object, **kwargs: object
+    ) -> bool:
+        if module.scope is not None and is_silent(module):
+            return False
+        return original(module, *args, **kwargs)
+
+    patches.wrap(nn.Module, "sow", sow)
+
+
+def _has_default_mutability(module: nn.Module) -> bool:
+    """Not so inside the model's own `apply`, which may read what is sown."""
+    return module.is_mutable_collection(_UNSEEN) and not module.is_mutable_collection(
+        "intermediates"
+    )
+
+
 class LinenAdapter:
     """Runs a linen module, on variables that it infers unless they are given."""
 
     is_function = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, followers: Sequence[Callable[[TraceContext], None]]) -> None:
         self.model = model
+        self._followers = followers
         self._bound_variables = None
         if model.scope is not None:
             self.model, variables = model.unbind()
@@ -101,7 +132,9 @@ class LinenAdapter:
     def begin(self, context: TraceContext, arguments: Arguments) -> Any:
         __tracebackhide__ = True
         self._containers = context.containers
-        follow_modules(context)
+        self._mutable: Any = context.options.mutable
+        for follow in self._followers:
+            follow(context)
         for variables in (context.options.variables, self._bound_variables):
             if variables is not None:
                 return variables
@@ -122,7 +155,9 @@ class LinenAdapter:
 
             return nn.init(call, self.model)(self._keys())
 
-        variables = dict(jax.eval_shape(initialise, *packed.arrays))
+        with Patches() as patches:
+            _without_sowing(patches, lambda module: module.is_initializing())
+            variables = dict(jax.eval_shape(initialise, *packed.arrays))
         if options.setup is not None:
             variables.pop("cache", None)  # setup makes it, as it did just now
         return variables
@@ -133,8 +168,11 @@ class LinenAdapter:
         for collection, variables in held.items():
             role = Role.TRAINABLE if collection == "params" else Role.BUFFER
             weights += weights_in(variables, self._containers, lambda leaf, role=role: role)
-        applied = nn.apply(call, self.model, mutable=DenyList("params"))
-        _, updated = applied(held, rngs=self._keys())
+        mutable = _DEFAULT_MUTABLE if self._mutable is None else self._mutable
+        with Patches() as patches:
+            _without_sowing(patches, _has_default_mutability)
+            result = nn.apply(call, self.model, mutable=mutable)(held, rngs=self._keys())
+        updated = () if mutable is False else result[1]
         return Holdings(weights, list(self._containers.arrays_in(updated)))
 
     def inputs(self, arguments: Arguments) -> object:

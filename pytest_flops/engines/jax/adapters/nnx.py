@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 
 from pytest_flops.engines.jax.adapters.instances import Family
@@ -36,6 +37,8 @@ def _on_merge(context: TraceContext, adopt: Callable[[Any], None]) -> None:
 
 
 def _role(module: object, part: object) -> Role | None:
+    if isinstance(part, nnx.OptState):
+        return Role.OPTIMIZER_STATE
     if isinstance(part, nnx.Param):
         return Role.TRAINABLE
     is_buffer = isinstance(part, (nnx.Variable, *ARRAYS)) and not isinstance(part, nnx.RngState)
@@ -44,10 +47,32 @@ def _role(module: object, part: object) -> Role | None:
 
 def _split(nodes: list[object]) -> tuple[object, Merge]:
     graphdef, state = nnx.split(nodes, **_AS_GRAPH)
-    return state, lambda state: _merge(graphdef, state)
+    return _without_refs(state), lambda state: _merge(graphdef, state)
 
 
-GRAPHS = Graphs((nnx.Pytree,), (nnx.Variable,), lambda node: nnx.state(node, **_AS_GRAPH), _split)
+def _without_refs(tree: object) -> object:
+    return jax.tree.map(
+        lambda item: _without_ref(item) if isinstance(item, nnx.Variable) else item,
+        tree,
+        is_leaf=lambda item: isinstance(item, nnx.Variable | nnx.Pytree),
+    )
+
+
+def _without_ref(item: Any) -> object:
+    """A variable that holds its array directly does the same work, and can be differentiated."""
+    modes = {mode: False for mode in ("ref", "hijax") if getattr(item, mode, False) is True}
+    if modes:
+        return item.copy(**modes)
+    return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, item)
+
+
+GRAPHS = Graphs(
+    node_types=(nnx.Pytree,),
+    variable_types=(nnx.Variable,),
+    state=lambda node: nnx.state(node, **_AS_GRAPH),
+    split=_split,
+    without_refs=_without_refs,
+)
 FAMILY = Family(
     module_type=nnx.Module,
     role=_role,

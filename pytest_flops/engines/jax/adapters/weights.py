@@ -11,7 +11,14 @@ from pytest_flops.engines.jax.tracing.protocol import Role, Weight
 
 
 def key_names(keys: Sequence[object]) -> list[str]:
-    return [jax.tree_util.keystr((key,), simple=True) for key in keys]
+    return [name for key in keys for name in segments(jax.tree_util.keystr((key,), simple=True))]
+
+
+def segments(name: str) -> list[str]:
+    """Haiku writes `mlp/~/linear` for a child that `__init__` made, and `~f` for a method's."""
+    if "/" not in name:
+        return [name]
+    return [part.removeprefix("~") for part in name.split("/") if part != "~"]
 
 
 def weights_in(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.core import AbstractValue
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -86,6 +86,10 @@ class Inliner:
         instructions: list[Instruction] = []
         outputs = self._inline(jaxpr, consts, inputs, self._nesting.start, instructions)
         return Program(inputs, instructions, outputs)
+
+    def constants(self) -> list[tuple[Any, Value]]:
+        """The arrays that the jaxprs close over, each with its value."""
+        return list(self._constants.values())
 
     def constant(self, const: object) -> Value | None:
         """The value of an array that a jaxpr closes over, if one does."""

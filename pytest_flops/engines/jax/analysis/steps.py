@@ -15,12 +15,17 @@ OPTIMIZER = "optimizer"  # the name of its row
 
 def differentiated(program: Program) -> set[Value]:
     """The values that a gradient is taken for, and those that they are casts or copies of."""
-    pending = [
+    return sources_of(
         value
         for instruction in program.walk()
         if instruction.position.purpose is Purpose.DIFFERENTIATED
         for value in instruction.operands
-    ]
+    )
+
+
+def sources_of(values: Iterable[Value]) -> set[Value]:
+    """These values, and those that they are casts or copies of."""
+    pending = list(values)
     found: set[Value] = set()
     while pending:
         if (value := pending.pop()) not in found:

@@ -27,6 +27,7 @@ class Graphs(NamedTuple):
     state: Callable[[object], object] = lambda node: ()  # a pytree of one node's arrays
     # The state of several nodes, with a function that makes copies of them from such a state.
     split: Callable[[list[object]], tuple[object, Merge]] = lambda nodes: ((), lambda state: ())
+    without_refs: Callable[[object], object] = lambda tree: tree  # for the variables in a pytree
 
 
 class Containers:
@@ -40,6 +41,12 @@ class Containers:
 
     def is_variable(self, item: object) -> bool:
         return isinstance(item, self.graphs.variable_types)
+
+    def is_mutable(self, value: object) -> bool:
+        """Whether this is made of nodes and variables, whose purpose is to be updated."""
+        kinds = (*self.graphs.node_types, *self.graphs.variable_types)
+        leaves = jax.tree.leaves(value, lambda item: isinstance(item, kinds))
+        return all(isinstance(leaf, kinds) for leaf in leaves)
 
     def _is_whole(self, item: object) -> bool:
         """JAX would reorder a dict, or fail to, and would untie what nodes share."""
@@ -116,6 +123,8 @@ class Packed:
     """A value as a list of arrays to trace. All else stays static, and nodes keep their ties."""
 
     def __init__(self, value: object, containers: Containers, dims: Mapping[str, int]) -> None:
+        if any(isinstance(leaf, jax.Ref) for leaf in containers.leaves(value)):
+            value = containers.graphs.without_refs(value)
         self._value = value
         self._containers = containers
         nodes = list(filter(containers.is_node, containers.leaves(value)))

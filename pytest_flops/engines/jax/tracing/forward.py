@@ -16,6 +16,7 @@ from pytest_flops.engines.jax.analysis import scopes
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Packed, after_setup
 from pytest_flops.engines.jax.tracing.protocol import Adapter, Role, TraceContext, Weight
+from pytest_flops.engines.jax.tracing.selection import with_trainable
 from pytest_flops.model.options import bad_loss, bound_method
 from pytest_flops.model.spec import describe
 
@@ -63,7 +64,7 @@ def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> Trac
         positions.update((id(tracer), index) for index, tracer in enumerate(tracers))
         held, call.arguments = packed.rebuilt(tracers)
         holdings = adapter.run(held, call.arguments, call)
-        weights.extend(holdings.weights)
+        weights.extend(with_trainable(holdings.weights, context.options.trainable))
         call.results += [array for array in _traced(holdings.state) if id(array) not in positions]
         return [*call.results, *call.targets, *call.sources]
 
@@ -156,7 +157,7 @@ class _Call:
         stored = [array for array in now if id(array) not in old]
         self.results += stored
         # An NNX model, optimizer or random stream is meant to be updated.
-        if stored and self._options.setup is None and not self._containers.is_node(argument):
+        if stored and self._options.setup is None and not self._containers.is_mutable(argument):
             self._tree.note_undone_change(label)
 
     def _to_differentiate(self, output: object) -> Iterable[Array]:

@@ -69,7 +69,7 @@ class ExistingArrays:
 
 
 def identity_of(weight: Weight) -> Hashable:
-    return id(weight.array) if weight.identity is None else weight.identity
+    return weight.key
 
 
 def sharding_of(array: Array | None) -> Sharding | None:

@@ -34,6 +34,11 @@ class Weight(NamedTuple):
     role: Role
     keys: Sequence[str]  # it belongs to the deepest module whose path these begin with
     identity: Hashable = None  # the same for tied weights; by default, the array's
+    variable: object = None  # the NNX variable around it, for filters
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.array) if self.identity is None else self.identity
 
 
 class Holdings(NamedTuple):

@@ -1,0 +1,56 @@
+"""Paths for the layers of a Keras model, on any back end."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_flops.common.loaded import loaded_types
+
+
+def named_layers(layer: Any) -> Iterator[tuple[str, Any]]:
+    """A layer's children, by the name that they were given, their attribute, or their class.
+
+    Keras numbers unnamed layers across the process, so its names depend on the order of tests.
+    """
+    attributes = {id(value): name for name, value in reversed(list(_attributes(layer)))}
+    children = [
+        child
+        for child in layer._flatten_layers(include_self=False, recursive=False)
+        if not isinstance(child, loaded_types("keras.layers:InputLayer"))
+    ]
+    taken: set[str] = set()
+    numbers: Counter[str] = Counter()
+    for child in children:
+        name = stem = _automatic_stem(child) or child.name.replace(".", "_")
+        if _automatic_stem(child):
+            name = stem = attributes.get(id(child), stem)
+        while name in taken:
+            numbers[stem] += 1
+            name = f"{stem}_{numbers[stem]}"
+        taken.add(name)
+        yield name, child
+
+
+def _automatic_stem(layer: Any) -> str | None:
+    """The part before the number, if the name is the class's own in snake case."""
+    stem = re.sub(r"_\d+$", "", layer.name)
+    is_automatic = stem.replace("_", "") == type(layer).__name__.replace("_", "").lower()
+    return stem if is_automatic else None
+
+
+def _attributes(layer: object) -> Iterator[tuple[str, object]]:
+    # PyTorch keeps the attributes that are modules in `_modules`.
+    for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():
+        if not name.startswith("_"):
+            yield from _items(name, value)
+
+
+def _items(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _items(f"{name}.{key}", item)
+    else:
+        yield name, value
