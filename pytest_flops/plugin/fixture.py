@@ -31,6 +31,7 @@ class Attempt:
         self.measurements: dict[str, Measurement] = {}
         self.is_over = False
         self.is_partial = False  # a subtest failed or was skipped
+        self.failure: str | None = None  # the gate's message, once it has failed the test
 
 
 class GatedCounter(Counter):

@@ -89,7 +89,7 @@ class Worker:
         attempt = item.stash.get(_ATTEMPT, None)
         if attempt is None:
             return
-        verdicts = self._judge(item, attempt, is_skipped=False)
+        verdicts = self._judge(item, attempt, is_cut_short=False)
         lines = [line for finding in _not_measured(attempt) for line in finding.lines()]
         for name, verdict in verdicts.items():
             lines += self._failure(name, verdict.findings, self._settings.strict)
@@ -100,7 +100,8 @@ class Worker:
         ):
             lines.append(f"If this is intended: {update_command(item)}")
         if lines:
-            pytest.fail("\n".join(lines), pytrace=False)
+            attempt.failure = "\n".join(lines)
+            pytest.fail(attempt.failure, pytrace=False)
 
     # The outermost wrapper, which sees a report once `xfail` has had its say.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -120,6 +121,8 @@ class Worker:
             is_subtest = call.when == "call" and not attempt.is_over
             if report.skipped and not is_subtest:
                 self._judge_skipped(item, attempt, report)
+            elif report.failed and not is_subtest:
+                self._add_to_other_failure(item, attempt, call, report)
             if _MEASUREMENTS in item.stash:
                 setattr(report, messages.MEASUREMENTS, item.stash[_MEASUREMENTS])
         return report
@@ -128,7 +131,7 @@ class Worker:
         self, item: pytest.Item, attempt: Attempt, report: pytest.TestReport
     ) -> None:
         """A skip does not excuse a ceiling that the test has broken before it."""
-        self._judge(item, attempt, is_skipped=True)
+        self._judge(item, attempt, is_cut_short=True)
         lines = [
             line
             for name, measurement in attempt.measurements.items()
@@ -138,10 +141,30 @@ class Worker:
             lines.append("The test skipped itself after it had measured this, so it still fails.")
             report.outcome, report.longrepr = "failed", "\n".join(lines)
 
-    def _judge(self, item: pytest.Item, attempt: Attempt, is_skipped: bool) -> dict[str, _Verdict]:
+    def _add_to_other_failure(
+        self,
+        item: pytest.Item,
+        attempt: Attempt,
+        call: pytest.CallInfo[None],
+        report: pytest.TestReport,
+    ) -> None:
+        """A test that failed by itself still shows what the gate found, which may be the cause."""
+        error = call.excinfo and call.excinfo.value
+        if isinstance(error, pytest.fail.Exception) and error.msg == attempt.failure:
+            return
+        lines = []
+        for name, measurement in attempt.measurements.items():
+            findings = self._verdict(item, name, measurement, is_cut_short=True).findings
+            lines += self._failure(name, findings, strict=False)
+        if lines:
+            report.sections.append(("flops also found", "\n".join(lines)))
+
+    def _judge(
+        self, item: pytest.Item, attempt: Attempt, is_cut_short: bool
+    ) -> dict[str, _Verdict]:
         """Also keeps the results for the test's report."""
         verdicts = {
-            name: self._verdict(item, name, measurement, is_skipped)
+            name: self._verdict(item, name, measurement, is_cut_short)
             for name, measurement in attempt.measurements.items()
         }
         item.stash[_MEASUREMENTS] = json.dumps(
@@ -152,7 +175,7 @@ class Worker:
         return verdicts
 
     def _verdict(
-        self, item: pytest.Item, name: str, measurement: Measurement, is_skipped: bool
+        self, item: pytest.Item, name: str, measurement: Measurement, is_cut_short: bool
     ) -> _Verdict:
         tree, budget = measurement.tree, measurement.budget
         entry = Entry.of(tree, budget.track, budget.depth)
@@ -171,7 +194,7 @@ class Worker:
             if before is None and (short_key := short_key_of(item)):
                 before = baseline.entries.get(Key(short_key, name))
             before = before and in_current_terms(before, tree)
-            if is_skipped or _is_expected_to_fail(item):  # so no update records it
+            if is_cut_short or _is_expected_to_fail(item):  # so no update records it
                 is_compared = before is not None
             else:
                 is_compared = not self._settings.update

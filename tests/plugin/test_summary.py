@@ -50,6 +50,28 @@ def test_an_expected_failure_tells_its_broken_ceiling(project, way):
     assert result.ret == 0
 
 
+OTHER_FAILURES = {
+    "assertion": "def test_m(flops): flops(M); assert 0",
+    "fail": "def test_m(flops): flops(M); pytest.fail('no')",
+    "fixture": "@pytest.fixture\ndef net(flops): flops(M); assert 0\ndef test_m(net): pass",
+    "unittest": "@pytest.mark.usefixtures('flops')\nclass Case(unittest.TestCase):\n"
+    " def test_m(self): self.flops(M); self.fail()",
+}
+
+
+@pytest.mark.parametrize("way", OTHER_FAILURES)
+def test_a_test_that_fails_by_itself_also_tells_its_broken_ceiling(project, way):
+    says(with_ceiling(project, 6, OTHER_FAILURES[way]).run(), "flops also found", "forward is 6")
+    result = with_ceiling(project, 5, OTHER_FAILURES[way]).run(UPDATE)
+    assert "flops also found" not in result.stdout.str()
+    assert (result.ret, project.recorded()) == (1, {})
+
+
+def test_the_gates_own_failure_is_told_once(project):
+    result = project.measure("{'a': 6}", "5").run("-rN")
+    assert result.stdout.str().count("forward is 6") == 1
+
+
 def test_a_known_regression_stays_expected_during_an_update(project):
     source = "@pytest.mark.xfail(%s, strict=True, reason='')\ndef test_m(flops): flops({'a': 2})"
     result = project.measure("{'a': 1}").record().write(source % True).run(UPDATE)
