@@ -44,7 +44,7 @@ def count(
 ) -> Tree:
     __tracebackhide__ = True
     _check(options)
-    adapter = adapter_for(model, options)
+    adapter = adapter_for(model, args, options)
     while True:
         try:
             tree = _attempt(adapter, model, (args, kwargs), options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from pytest_flops.common.errors import ArgumentError
@@ -30,7 +31,7 @@ def graphs_in_use() -> Graphs:
     return nnx.GRAPHS if nnx else Graphs()
 
 
-def adapter_for(model: Any, options: Options) -> Adapter:
+def adapter_for(model: Any, args: Sequence[object], options: Options) -> Adapter:
     if compat.is_equinox_jit(model):
         model = model.__wrapped__
     linen, nnx = _imported("flax.linen", "linen"), _imported("flax.nnx", "nnx")
@@ -61,5 +62,8 @@ def adapter_for(model: Any, options: Options) -> Adapter:
             return InstanceAdapter(model, family, flax)
         if isinstance(inner := _innermost(model), family.module_type):
             return InstanceAdapter(inner, family, flax, wrapper=model)
+    if keras and args and keras.is_model(args[0]):
+        adapter = keras.KerasAdapter(args[0], function=model)
+        return adapter
     others = [library.follow_modules for library in (haiku, keras) if library]
     return FunctionAdapter(model, families, [*flax, *others])

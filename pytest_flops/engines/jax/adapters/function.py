@@ -13,7 +13,7 @@ from pytest_flops.engines.jax.adapters.instances import Family, Guessing, Instan
 from pytest_flops.engines.jax.adapters.training_state import Part
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
 from pytest_flops.engines.jax.tracing.arguments import Arguments
-from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.engines.jax.tracing.protocol import Follower, Holdings, Role, TraceContext, Weight
 from pytest_flops.model.options import Options
 
 
@@ -26,7 +26,7 @@ class FunctionAdapter:
         self,
         model: object,
         families: Sequence[Family],
-        followers: Sequence[Callable[[TraceContext], None]],
+        followers: Sequence[Follower],
     ) -> None:
         self.model = model
         self._guessing = Guessing()
@@ -35,8 +35,7 @@ class FunctionAdapter:
 
     def begin(self, context: TraceContext, arguments: Arguments) -> None:
         self._containers = context.containers
-        for follow in self._followers:
-            follow(context)
+        self._placements = [place for follow in self._followers if (place := follow(context))]
         self._instances = {}
         for family in self._families:
             instances = Instances(context, family, self._guessing)
@@ -106,8 +105,10 @@ class FunctionAdapter:
         for instances, path, module in self._modules(arguments):
             instances.adopt(module, (path,))
             weights += instances.weights(module, path)
-        loose = list(self._loose_weights(arguments))
+        loose: Sequence[Weight] = list(self._loose_weights(arguments))
         call(self.model)
+        for place in self._placements:
+            loose = place(loose)
         known = {path for instances in self._instances.values() for path in instances.weight_paths}
         weights += (weight._replace(keys=_inside_model(weight.keys, known)) for weight in loose)
         return Holdings(weights)

@@ -17,7 +17,7 @@ from pytest_flops.common import nest
 from pytest_flops.engines.jax.adapters.weights import key_names
 from pytest_flops.engines.jax.arrays import Array
 from pytest_flops.engines.jax.tracing.arguments import Arguments
-from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.engines.jax.tracing.protocol import Follower, Holdings, Role, TraceContext, Weight
 from pytest_flops.engines.shared.patching import own_methods
 from pytest_flops.model.tree import join_path, path_depth
 
@@ -256,7 +256,7 @@ class InstanceAdapter:
         self,
         model: object,
         family: Family,
-        followers: Sequence[Callable[[TraceContext], None]],
+        followers: Sequence[Follower],
         wrapper: object = None,
     ) -> None:
         """`wrapper` is a transformed function, such as `jax.vmap(model)`, that calls the model."""

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import keras
 
 from pytest_flops.engines.jax.adapters import compat
-from pytest_flops.engines.jax.arrays import Array
+from pytest_flops.engines.jax.arrays import Array, is_inexact
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Packed, after_setup
-from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.engines.jax.tracing.protocol import (
+    Holdings,
+    Placement,
+    Role,
+    TraceContext,
+    Weight,
+)
 from pytest_flops.engines.shared.keras_layers import named_layers
 from pytest_flops.model.options import bound_method
 from pytest_flops.model.tree import join_path
@@ -21,19 +27,51 @@ def is_model(model: object) -> bool:
     return isinstance(model, keras.Layer)
 
 
-def follow_modules(context: TraceContext) -> None:
-    """For a function that runs a model through `stateless_call`."""
-    layers = _Layers(context)
+class _StatelessCalls:
+    """Follows a function that passes lists of values to `stateless_call` and `stateless_apply`."""
 
-    def stateless_call(
-        original: Callable[..., object], model: object, /, *args: object, **kwargs: object
+    def __init__(self, context: TraceContext) -> None:
+        self._context = context
+        self._layers = _Layers(context)
+        self._lists: list[list[Weight]] = []  # the variables that each list stands for
+        context.patches.wrap(keras.Layer, "stateless_call", self._on_call)
+        context.patches.wrap(keras.Optimizer, "stateless_apply", self._on_apply)
+
+    def _on_call(
+        self, original: Callable[..., object], model: Any, /, *args: object, **kwargs: object
     ) -> object:
         __tracebackhide__ = True
+        context, layers = self._context, self._layers
         if context.activity.is_on and not context.modules.running and not layers.paths:
             layers.catalogue(model, "")
+            for variables in (model.trainable_variables, model.non_trainable_variables):
+                self._lists.append(layers.weights(variables, map(compat.keras_array, variables)))
         return original(model, *args, **kwargs)
 
-    context.patches.wrap(keras.Layer, "stateless_call", stateless_call)
+    def _on_apply(
+        self, original: Callable[..., object], optimizer: Any, /, *args: object, **kwargs: object
+    ) -> object:
+        __tracebackhide__ = True
+        if self._context.activity.is_on:
+            arrays = map(compat.keras_array, optimizer.variables)
+            self._lists.append([Weight(array, Role.OPTIMIZER_STATE, ()) for array in arrays])
+        return original(optimizer, *args, **kwargs)
+
+    def placed(self, weights: Sequence[Weight]) -> Sequence[Weight]:
+        """A list has no names, so it is known by its shapes, in order."""
+        pending, found = list(weights), []
+        for variables in self._lists:
+            wanted = [variable for variable in variables if is_inexact(variable.array)]
+            shapes = [variable.array.shape for variable in wanted]
+            given = [weight.array.shape for weight in pending]
+            starts = (at for at in range(len(given)) if given[at : at + len(shapes)] == shapes)
+            if (start := next(starts, None)) is not None:
+                found += (one._replace(array=pending.pop(start).array) for one in wanted)
+        return [*found, *pending]
+
+
+def follow_modules(context: TraceContext) -> Placement:
+    return _StatelessCalls(context).placed
 
 
 class _Layers:
@@ -57,6 +95,17 @@ class _Layers:
                 self.catalogue(child, join_path(path, name))
         for variable, role in compat.keras_variables(layer):
             self.variables.setdefault(id(variable), (variable, role, path))
+
+    def weights(self, variables: Iterable[object], arrays: Iterable[Array]) -> list[Weight]:
+        """Without random state, or a metric's."""
+        found = []
+        for given, array in zip(variables, arrays, strict=True):
+            if id(given) not in self.variables:
+                continue
+            variable, role, path = self.variables[id(given)]
+            if role is not None:
+                found.append(Weight(array, role, join_path(path, variable.name).split(".")))
+        return found
 
     def _on_call(
         self, original: Callable[..., object], layer: Any, /, *args: object, **kwargs: object
@@ -85,17 +134,19 @@ class KerasAdapter:
 
     is_function = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, function: object = None) -> None:
+        """`function` is counted in the model's place, and has it among its arguments."""
         self._model = model
+        self._callee = model if function is None else function
 
     def begin(self, context: TraceContext, arguments: Arguments) -> object:
         __tracebackhide__ = True
         if not self._model.built or compat.has_unbuilt_keras_layers(self._model):
             self._build(context, arguments)
-        layers = _Layers(context)
-        layers.catalogue(self._model, "")
-        self._variables = list(layers.variables.values())
-        return [compat.keras_array(variable) for variable, _, _ in self._variables]
+        self._layers = _Layers(context)
+        self._layers.catalogue(self._model, "")
+        self._variables = [variable for variable, _, _ in self._layers.variables.values()]
+        return list(map(compat.keras_array, self._variables))
 
     def _build(self, context: TraceContext, arguments: Arguments) -> None:
         """The count's snapshot of the model undoes this."""
@@ -105,11 +156,11 @@ class KerasAdapter:
 
         def call(*arrays: jax.Array) -> None:
             __tracebackhide__ = True
-            args, kwargs = after_setup(self._model, packed.rebuilt(arrays), options)
-            bound_method(self._model, options.method)(*args, **kwargs)
+            args, kwargs = after_setup(self._callee, packed.rebuilt(arrays), options)
+            bound_method(self._callee, options.method)(*args, **kwargs)
 
         with compat.keras_variables_deferred(), keras.StatelessScope(initialize_variables=False):
-            if options.method is None and options.setup is None:
+            if self._callee is self._model and not options.given(("method", "setup")):
                 # As Keras does it, so that `build` may compute real tables.
                 call(*(keras.KerasTensor(one.shape, str(one.dtype)) for one in packed.arrays))
             else:
@@ -117,17 +168,12 @@ class KerasAdapter:
 
     def run(self, held: Any, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
-        variables = [variable for variable, _, _ in self._variables]
+        variables = self._variables
         mapping = list(zip(variables, held, strict=True))
         with keras.StatelessScope(mapping, initialize_variables=False) as scope:
-            call(self._model)
-        weights = [
-            Weight(array, role, join_path(path, variable.name).split("."))
-            for (variable, role, path), array in zip(self._variables, held, strict=True)
-            if role is not None
-        ]
+            call(self._callee)
         state: list[Array] = list(map(scope.get_current_value, variables))
-        return Holdings(weights, state)
+        return Holdings(self._layers.weights(variables, held), state)
 
     def inputs(self, arguments: Arguments) -> object:
         return arguments

@@ -17,7 +17,7 @@ from pytest_flops.engines.jax.adapters import compat
 from pytest_flops.engines.jax.adapters.weights import weights_in
 from pytest_flops.engines.jax.arrays import Array
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers, Packed, after_setup
-from pytest_flops.engines.jax.tracing.protocol import Holdings, Role, TraceContext, Weight
+from pytest_flops.engines.jax.tracing.protocol import Follower, Holdings, Role, TraceContext, Weight
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import bound_method
 from pytest_flops.model.tree import join_path
@@ -116,7 +116,7 @@ class LinenAdapter:
 
     is_function = False
 
-    def __init__(self, model: Any, followers: Sequence[Callable[[TraceContext], None]]) -> None:
+    def __init__(self, model: Any, followers: Sequence[Follower]) -> None:
         self.model = model
         self._followers = followers
         self._bound_variables = None

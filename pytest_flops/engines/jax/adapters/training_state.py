@@ -32,13 +32,14 @@ def parts(argument: object, is_leaf: Callable[[object], bool]) -> Iterator[Part]
 def _parts(whole: Part, is_leaf: Callable[[object], bool]) -> Iterator[Part]:
     def stops(item: object) -> bool:
         is_dict = type(item) is dict  # JAX would sort its keys, or fail to
-        return is_dict or is_leaf(item) or _is_optax_state(item) or _has_collections(item)
+        is_state = not whole.is_named_params and _has_collections(item)
+        return is_dict or is_state or is_leaf(item) or _is_optax_state(item)
 
     for keys, value in jax.tree.leaves_with_path(whole.value, stops):
         part = _below(whole, key_names(keys), value)
         if _is_optax_state(value):
             yield part._replace(role=Role.OPTIMIZER_STATE)
-        elif not is_leaf(value) and _has_collections(value):
+        elif not is_leaf(value) and not part.is_named_params and _has_collections(value):
             yield from _collections(part, is_leaf)
         elif type(value) is dict:
             for key in sorted(value, key=str):

@@ -60,6 +60,12 @@ class TraceContext(NamedTuple):
     modules: ModuleCalls  # where the adapter sends each call of a module
 
 
+# Gives the weights that a function was passed the roles and paths that a library knows for them.
+Placement = Callable[[Sequence[Weight]], Sequence[Weight]]
+# Starts to follow the modules of a library, other than those that the adapter runs itself.
+Follower = Callable[[TraceContext], Placement | None]
+
+
 class Adapter(Protocol):
     """Runs one model of one library. It serves each trace of that model in turn."""
 
