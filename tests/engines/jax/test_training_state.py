@@ -122,7 +122,13 @@ def test_nnx_inside_linen():
 
 
 def test_linen_inside_nnx():
-    inner = nnx.bridge.ToNNX(Linen(), rngs=nnx.Rngs(0)).lazy_init(ONES)
+    class Plain(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            up, down = (nn.Dense(WIDTH, use_bias=False, name=name) for name in ("up", "down"))
+            return down(up(x))
+
+    inner = nnx.bridge.ToNNX(Plain(), rngs=nnx.Rngs(0)).lazy_init(ONES)
     check_layers(count(inner, X))
     report = count(nnx.Sequential(inner), X)
     check_layers(report, "layers.0.")
@@ -199,3 +205,29 @@ def test_constants_beside_parameters_are_no_weights():
     assert matmul(count(lambda w, x: x @ w @ table, W, X)) == (2 * U, 2 * U)
     assert matmul(count(lambda params: ONES @ params["w"], {"w": W})) == (U, U)
     assert count(lambda x: x * ONES, X).forward == X.size
+
+
+def test_held_weights_are_found_behind_arithmetic_and_beside_other_inputs():
+    class Scorer(Homemade):
+        def __call__(self, a, b):
+            return (a @ (2 * self.weight)) @ b.T + a @ b.T
+
+    class OfBatch(Homemade):
+        def __call__(self, batch):
+            return batch["x"] @ self.weight
+
+    for call in ((Scorer(jnp.ones), X, X), (OfBatch(jnp.ones), {"x": X})):
+        with pytest.raises(FlopsError, match="holds or closes over weights"):
+            count(*call)
+
+
+def test_a_function_that_closes_over_an_abstract_module():
+    model = nnx.eval_shape(lambda: Nnx(nnx.Rngs(0)))
+    with pytest.raises((TypeError, FlopsError), match="count.lambda model, x"):
+        count(lambda x: model(x), X)
+
+
+def test_statistics_that_are_split_off_are_weights():
+    graphdef, params, rest = nnx.split(nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0)), nnx.Param, ...)
+    report = count(lambda params, rest, x: nnx.merge(graphdef, params, rest)(x), params, rest, X)
+    assert (report.params, report.weight_bytes) == (2 * WIDTH, 4 * WIDTH * 4)

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from pytest_flops.common.errors import ArgumentError
 from pytest_flops.engines.jax.adapters import compat
@@ -40,10 +40,8 @@ def adapter_for(model: Any, args: Sequence[object], options: Options) -> Adapter
     bridge = _imported("flax.nnx", "bridge")
     flax = [linen.follow_modules] if linen else []
     flax += [bridge.follow_nnx_in_linen] if bridge else []
-    adapter: Adapter
     if linen and linen.is_module(model):
-        adapter = linen.LinenAdapter(model, flax)
-        return adapter
+        return cast("Adapter", linen.LinenAdapter(model, flax))
     if options.mutable is not None:
         raise ArgumentError(
             "mutable= is for a linen module, and this model is none. Leave it out. To count "
@@ -51,11 +49,9 @@ def adapter_for(model: Any, args: Sequence[object], options: Options) -> Adapter
             "mutable=['batch_stats'])."
         )
     if keras and keras.is_model(model):
-        adapter = keras.KerasAdapter(model)
-        return adapter
+        return cast("Adapter", keras.KerasAdapter(model))
     if haiku and haiku.is_model(model):
-        adapter = haiku.HaikuAdapter(model)
-        return adapter
+        return cast("Adapter", haiku.HaikuAdapter(model))
     families: list[Family] = [one.FAMILY for one in (nnx, _imported("equinox", "equinox")) if one]
     for family in families:
         if isinstance(model, family.module_type):
@@ -63,7 +59,6 @@ def adapter_for(model: Any, args: Sequence[object], options: Options) -> Adapter
         if isinstance(inner := _innermost(model), family.module_type):
             return InstanceAdapter(inner, family, flax, wrapper=model)
     if keras and args and keras.is_model(args[0]):
-        adapter = keras.KerasAdapter(args[0], function=model)
-        return adapter
+        return cast("Adapter", keras.KerasAdapter(args[0], function=model))
     others = [library.follow_modules for library in (haiku, keras) if library]
     return FunctionAdapter(model, families, [*flax, *others])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
 
@@ -12,12 +12,12 @@ from pytest_flops.common.errors import ArgumentError
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax.analysis import steps
 from pytest_flops.engines.jax.analysis.nesting import Nesting
-from pytest_flops.engines.jax.analysis.program import Inliner, Value
+from pytest_flops.engines.jax.analysis.program import Inliner, Instruction, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
 from pytest_flops.engines.jax.tracing.forward import Trace
 from pytest_flops.engines.jax.tracing.protocol import Role, TraceContext, Weight
-from pytest_flops.engines.recognition import MODULE_TYPES, referents
+from pytest_flops.engines.recognition import MODULE_TYPES, framework_of, referents
 from pytest_flops.model.options import Options
 
 
@@ -42,13 +42,25 @@ def check(
             "arguments are the parameters: .using(argnums=(0,)), or argnums=() for none."
         )
     traced.weights = [Weight(array, Role.FROZEN, ()) for array in held]
-    traced.inputs = [dataclasses.replace(item, weight=None) for item in traced.inputs]
     for item in traced.inputs:
-        item.needs_gradient = False
+        item.weight, item.needs_gradient = None, False
     context.tree.remark(
         "The function holds its weights, so params is the size of the arrays that it closes "
         "over. Count the model itself to see them by module."
     )
+
+
+def holds_shapes(model: object) -> bool:
+    """Whether it refers to a module whose weights have no values."""
+    return any(isinstance(array, jax.ShapeDtypeStruct) for array in _arrays_in(_holders(model)))
+
+
+def _holders(model: object) -> list[object]:
+    """The modules that a callable refers to, and itself if it is an object with attributes."""
+    modules = [item for item in referents(model) if isinstance(item, loaded_types(*MODULE_TYPES))]
+    owner = getattr(model, "__self__", model)
+    is_plain = isinstance(owner, functools.partial) or nest.is_opaque(type(owner))
+    return modules if is_plain or framework_of(owner) else [*modules, owner]
 
 
 def _held_weights(
@@ -56,42 +68,61 @@ def _held_weights(
 ) -> list[Array]:
     """The constants of the trace, if some are used as weights and no argument is."""
     supposed = [item.weight is not None for item in traced.inputs]
-    near = [*referents(model), *args]
-    has_module = any(isinstance(item, loaded_types(*MODULE_TYPES)) for item in referents(model))
     is_bare = not any(supposed) or isinstance(args[0], ARRAYS)
     # A tree that is the only argument may be a batch, or the parameters of a loss on fixed data.
-    is_batch = has_module and len(args) == 1 and isinstance(args[0], dict | list | tuple)
-    if not (is_bare or is_batch):
+    if not is_bare and not (all(supposed) and isinstance(args[0], dict | list | tuple)):
+        return []
+    own = set(map(id, _arrays_in(_holders(model))))
+    if not is_bare and not own:
         return []
     inliner = Inliner(scopes, Nesting(options))
     program = inliner.program(traced.jaxpr, traced.consts)
-    constants = {
-        value: const for const, value in inliner.constants() if _may_be_weight(const, near)
-    }
+    near = functools.cache(lambda: _arrays_in([*referents(model), *args]))
+    constants = {value: one for one, value in inliner.constants() if _may_be_weight(one, near)}
+    if not constants:
+        return []
     parameters = {value for value, is_one in zip(program.inputs, supposed, strict=True) if is_one}
     factors: set[Value] = set()
-    for instruction in program.walk() if constants else ():
-        is_product = instruction.work is not None and instruction.work.matmul
-        is_lookup = instruction.eqn.primitive.name == "gather" and (has_module or not parameters)
-        if is_product or is_lookup or instruction.position.declaration:
-            sources = steps.sources_of(instruction.operands)
-            held = sources & constants.keys()
-            if is_product and not held and sources & parameters and not all(supposed):
-                return []  # the first argument is used as a weight too
-            factors |= held
-    if is_batch and not is_bare:  # only the module's own arrays are evidence
-        modules = [item for item in near if isinstance(item, loaded_types(*MODULE_TYPES))]
-        own = set(map(id, _arrays_in(modules)))
-        factors = {value for value in factors if id(constants[value]) in own}
-    ordered = sorted(constants, key=lambda value: value not in factors)
-    return [constants[value] for value in ordered] if factors else []
+    is_parameter = is_input = False  # what the products show the first argument to be
+    for instruction, held in _reading(program, constants):
+        is_product = instruction.work is not None and instruction.work.matmul > 0
+        is_lookup = instruction.eqn.primitive.name == "gather" and bool(own or not parameters)
+        if not (is_product or is_lookup or instruction.position.declaration):
+            continue
+        owned = {value for value in held if id(constants[value]) in own}
+        factors |= held if is_bare else owned
+        if is_product and not parameters.isdisjoint(steps.sources_of(instruction.operands)):
+            is_input |= bool(owned)
+            is_parameter |= not held and (not all(supposed) or not is_bare)
+    if not factors or (is_parameter and not is_input):
+        return []
+    return [constants[value] for value in sorted(constants, key=lambda one: one not in factors)]
 
 
-def _may_be_weight(const: object, near: Sequence[object]) -> bool:
+def _reading(
+    program: Program, constants: Collection[Value]
+) -> Iterator[tuple[Instruction, set[Value]]]:
+    """Each instruction, with the constants behind those operands that no input has a part in."""
+    made_of = {value: {value} for value in constants}
+
+    def behind(value: Value) -> set[Value] | None:
+        if value.is_literal:
+            return set()
+        return made_of.get(value) if value.origin is None else behind(value.origin)
+
+    for instruction in program.walk():
+        parts = list(map(behind, instruction.operands))
+        held = {value for part in parts for value in part or ()}
+        if None not in parts:
+            made_of.update(dict.fromkeys(instruction.results, held))
+        yield instruction, held
+
+
+def _may_be_weight(const: object, near: Callable[[], Sequence[Array]]) -> bool:
     if not is_inexact(const) or not (shape := getattr(const, "shape", ())):
         return False
     # A NumPy array may be a table that the function has just computed.
-    return isinstance(const, jax.Array) or any(one.shape == shape for one in _arrays_in(near))
+    return isinstance(const, jax.Array) or any(one.shape == shape for one in near())
 
 
 def _arrays_in(value: object) -> list[Array]:

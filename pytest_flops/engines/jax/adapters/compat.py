@@ -17,6 +17,9 @@ from pytest_flops.engines.jax.arrays import Array
 from pytest_flops.engines.jax.tracing.protocol import Role
 from pytest_flops.engines.shared.patching import Patches
 
+# What the normalization layers of Keras call the variables that no gradient ever updates.
+_KERAS_STATISTICS = ("moving_mean", "moving_variance", "mean", "variance")
+
 
 def is_rehearsing() -> bool:
     """linen's `scan` first traces its body to find what is constant, and keeps only that."""
@@ -128,7 +131,7 @@ def keras_variables(layer: Any) -> Iterator[tuple[object, Role | None]]:
         yield variable, Role.TRAINABLE if variable.trainable else Role.FROZEN
     for variable in layer._non_trainable_variables:
         # Quantized weights, and those of a layer that was frozen when it was built, are here too.
-        is_statistic = variable.name.startswith("moving_") or not variable.shape
+        is_statistic = variable.name in _KERAS_STATISTICS or not variable.shape
         frozen = Role.BUFFER if is_statistic else Role.FROZEN
         yield variable, Role.TRAINABLE if variable.trainable else frozen
     for generator in layer._seed_generators:

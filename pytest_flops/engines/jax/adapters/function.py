@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 
+from pytest_flops.common import nest
 from pytest_flops.common.errors import ArgumentError
-from pytest_flops.engines.jax.adapters import training_state
+from pytest_flops.engines.jax.adapters import closures, training_state
 from pytest_flops.engines.jax.adapters.instances import Family, Guessing, Instances, better_guesses
 from pytest_flops.engines.jax.adapters.training_state import Part
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
@@ -118,10 +120,18 @@ class FunctionAdapter:
         for position, argument in enumerate([*arguments[0], *arguments[1].values()]):
             for part in self._parts(argument):
                 role = self._role(part)
-                is_model = position in self._positions and not self._is_module(part.value)
-                if role is None or not (is_model or role is Role.OPTIMIZER_STATE):
-                    continue
                 variable = part.value if self._containers.is_variable(part.value) else None
+                is_model = position in self._positions and not self._is_module(part.value)
+                is_split_off = variable is not None and role is Role.BUFFER
+                if nest.is_cache(variable) and not is_model:
+                    continue
+                if role is None or not (is_model or is_split_off or role is Role.OPTIMIZER_STATE):
+                    continue
+                if is_model and isinstance(part.value, jax.Ref):
+                    raise ArgumentError(
+                        "The parameters are JAX refs, whose gradient cannot be counted. Pass their "
+                        "arrays, and make the refs inside the function with jax.new_ref."
+                    )
                 for array in self._containers.arrays_in(part.value):
                     # Whole numbers among plain parameters are token ids as often as weights.
                     is_known = variable is not None or role is not Role.TRAINABLE
@@ -146,7 +156,11 @@ class FunctionAdapter:
         return kept, kwargs
 
     def recovery(self, error: Exception) -> None:
-        return None
+        if isinstance(error, TypeError) and closures.holds_shapes(self.model):
+            error.add_note(
+                "The function closes over a model that has shapes and no values. Pass the model "
+                "as its first argument: count(lambda model, x: ..., model, x)."
+            )
 
     def refinements(self) -> Iterator[str]:
         for guessing, reason in better_guesses(self._instances.values()):

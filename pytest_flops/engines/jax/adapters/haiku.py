@@ -91,8 +91,8 @@ class HaikuAdapter:
         __tracebackhide__ = True
         params, state = held
         weights = [
-            *weights_in(params, self._containers, lambda leaf: Role.TRAINABLE),
-            *weights_in(state, self._containers, lambda leaf: Role.BUFFER),
+            *weights_in(params, self._containers, Role.TRAINABLE),
+            *weights_in(state, self._containers, Role.BUFFER),
         ]
 
         def forward(*args: object, **kwargs: object) -> object:

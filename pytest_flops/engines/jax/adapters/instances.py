@@ -91,7 +91,8 @@ class Instances:
 
     def weights(self, module: object, path: str) -> list[Weight]:
         """Those of a traced copy of the catalogued module at `path`, and of all below it."""
-        found, pending, seen = [], [(module, path)], {id(module)}
+        found: list[Weight] = []
+        pending, seen = [(module, path)], {id(module)}
         while pending:
             module, path = pending.pop()
             originals = dict(self._parts(self._catalogue[path]))

@@ -59,7 +59,8 @@ class _StatelessCalls:
 
     def placed(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         """A list has no names, so it is known by its shapes, in order."""
-        pending, found = list(weights), []
+        pending = list(weights)
+        found: list[Weight] = []
         for variables in self._lists:
             wanted = [variable for variable in variables if is_inexact(variable.array)]
             shapes = [variable.array.shape for variable in wanted]

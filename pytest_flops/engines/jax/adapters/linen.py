@@ -167,7 +167,7 @@ class LinenAdapter:
         weights: list[Weight] = []
         for collection, variables in held.items():
             role = Role.TRAINABLE if collection == "params" else Role.BUFFER
-            weights += weights_in(variables, self._containers, lambda leaf, role=role: role)
+            weights += weights_in(variables, self._containers, role)
         mutable = _DEFAULT_MUTABLE if self._mutable is None else self._mutable
         with Patches() as patches:
             _without_sowing(patches, _has_default_mutability)

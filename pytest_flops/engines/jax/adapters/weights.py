@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -21,11 +21,7 @@ def segments(name: str) -> list[str]:
     return [part.removeprefix("~") for part in name.split("/") if part != "~"]
 
 
-def weights_in(
-    tree: object, containers: Containers, role_of: Callable[[object], Role | None]
-) -> Iterator[Weight]:
-    """`role_of` gets each leaf or variable, and returns None for one that is no weight."""
+def weights_in(tree: object, containers: Containers, role: Role) -> Iterator[Weight]:
     for keys, leaf in jax.tree.leaves_with_path(tree, containers.is_variable):
-        if (role := role_of(leaf)) is not None:
-            names = key_names(keys)
-            yield from (Weight(array, role, names) for array in containers.arrays_in(leaf))
+        names = key_names(keys)
+        yield from (Weight(array, role, names) for array in containers.arrays_in(leaf))

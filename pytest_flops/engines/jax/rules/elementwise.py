@@ -24,7 +24,7 @@ def arithmetic_on(array: ShapedArray, each: int = 1) -> Work:
     log2p1 logistic sin cos tan asin acos atan atan2 sinpi cospi tanpi asinpi acospi atanpi atan2pi
     sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac
     igamma_grad_a regularized_incomplete_beta bessel_i0e bessel_i1e random_gamma_grad _copysign
-    elementwise_inline_asm_p atomic_rmw multimem_load_reduce
+    elementwise_inline_asm elementwise_inline_asm_p atomic_rmw multimem_load_reduce
 """)
 def _pointwise(eqn: JaxprEqn) -> Work:
     return arithmetic_on(result(eqn))

@@ -68,6 +68,7 @@ _KERNEL_SYNCHRONISATION = """
     wgmma_wait commit_group commit_smem commit_tmem tcgen05_commit_arrive griddepcontrol_wait
     griddepcontrol_launch_dependents try_cluster_cancel query_cluster_cancel add_dependency delay
     atomic_cas sc_fetch_and_add set_max_registers set_max_registers_p request_p_state
+    debug_barrier
 """
 _EQUINOX = """
     unvmap_all unvmap_any unvmap_max select_if_vmap nonbatchable nontraceable maybe_set

@@ -40,9 +40,9 @@ class _Positions(NamedTuple):
     is_live: Value = np.True_  # type: ignore[assignment]
     share: Fraction = Fraction(1)  # each core's part of a grid that cores split between them
 
-    def count(self) -> int:
+    def runs(self) -> int:
         repeats = math.prod(self.axes) // max(self.is_live.size, 1)
-        return math.ceil(np.count_nonzero(self.is_live) * repeats * self.share)
+        return math.ceil(int(np.count_nonzero(self.is_live)) * repeats * self.share)
 
     def where(self, condition: object) -> _Positions:
         return self._replace(is_live=np.logical_and(self.is_live, np.asarray(condition)))
@@ -88,7 +88,7 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
         stack = *scopes, *compat.stack_of(eqn)
         parts = _parts(frame, positions, eqn) if _holds_work(eqn) else None
         for inner, where in parts or ():
-            yield from _runs(inner, where, stack) if where.count() else ()
+            yield from _runs(inner, where, stack) if where.runs() else ()
         if parts is not None:
             continue
         eqn = with_scopes(eqn, stack) if scopes else eqn
@@ -96,10 +96,10 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
         if eqn.primitive.name == "tcgen05_mma" and pair is not None:
             # Only the first of two blocks issues it, whatever the code says, and it works for both.
             first = positions.where(np.remainder(pair, 2) == 0)
-            yield with_equations(frame.jaxpr, [eqn]), 2 * first.count()
+            yield with_equations(frame.jaxpr, [eqn]), 2 * first.runs()
         else:
             kept.append(eqn)
-    yield with_equations(frame.jaxpr, kept), positions.count()
+    yield with_equations(frame.jaxpr, kept), positions.runs()
 
 
 def _holds_work(eqn: JaxprEqn) -> bool:
@@ -156,7 +156,8 @@ def _scan(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
 def _while(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
     tested, consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     carried = compat.opened(eqn.params["body_jaxpr"]).invars[consts:]
-    steps, running, is_live = [], [], at.is_live
+    steps: list[Frame] = []
+    running, is_live = [], at.is_live
     for step in itertools.islice(frame.steps(eqn), _MAX_STEPS):
         inputs = [*frame.sources(eqn.invars[:tested]), *step.sources(carried)]
         test = frame.inner(eqn.params["cond_jaxpr"], inputs)

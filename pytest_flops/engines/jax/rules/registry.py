@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from typing import cast
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
@@ -56,8 +57,7 @@ def product_dtype(eqn: JaxprEqn) -> str:
 
 def array_of(atom: Var | Literal) -> ShapedArray:
     """The shape and dtype of a value, or of what a reference points to."""
-    array: ShapedArray = getattr(atom.aval, "inner_aval", atom.aval)  # type: ignore[assignment]
-    return array
+    return cast("ShapedArray", getattr(atom.aval, "inner_aval", atom.aval))
 
 
 def operand(eqn: JaxprEqn, position: int = 0) -> ShapedArray:

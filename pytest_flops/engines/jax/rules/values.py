@@ -290,7 +290,7 @@ def concrete(array: object) -> Value | None:
     if isinstance(array, jax.core.Tracer):
         return None
     dtype = getattr(array, "dtype", None)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+    if dtype is not None and jax.numpy.issubdtype(dtype, jax.dtypes.extended):
         return None
     value = np.asarray(array)
     return None if value.dtype == object else value
