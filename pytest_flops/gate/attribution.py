@@ -19,7 +19,6 @@ from pytest_flops.common.text import (
     rounded_bytes,
 )
 from pytest_flops.gate.amounts import spelt, spelt_pair
-from pytest_flops.model.operation import Phase
 from pytest_flops.model.quantities import Combination, quantity_of
 from pytest_flops.model.tree import Tree, module_label, parent_path, unnumbered
 
@@ -170,17 +169,6 @@ def peak_place(module: str, phase: str, by_kind: Mapping[str, int]) -> str:
     kinds = sorted((item for item in by_kind.items() if item[1]), key=lambda item: -item[1])
     alive = ", ".join(f"{kind} {rounded_bytes(size)}" for kind, size in kinds)
     return f"in the {phase} pass of {module_label(module)}" + (f": {alive}" if alive else "")
-
-
-def heaviest_operations(tree: Tree, paths: Iterable[str]) -> list[str]:
-    """What these modules run forward that moves most memory, which shows a copy or an upcast."""
-    moved: Counter[str] = Counter()
-    for node in filter(None, map(tree.nodes.get, paths)):
-        for (operation, phase), repeats in node.records.items():
-            if phase is Phase.FORWARD and operation.results:
-                result = max(operation.results, key=lambda spec: spec.nbytes)
-                moved[f"{operation.name} to {result}"] += operation.moved_bytes * repeats
-    return [text for text, _ in (+moved).most_common(3)]
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -139,14 +139,12 @@ def _more_memory(difference: Difference) -> Iterator[Cause]:
             yield Cause(f"the inputs went from {wider}", name)
     if difference.is_steady(flops_name("backward", True)):
         yield Cause(
-            "the same products keep more for the backward pass: look for unfused attention, "
-            "an upcast or a copy",
+            "the same products keep more for the backward pass",
             "activation_bytes",
             is_guess=True,
         )
         yield Cause(
-            "the same products come with more memory traffic: look for a copy, an upcast or "
-            "unfused attention",
+            "the same products come with more memory traffic",
             "moved_bytes",
             is_guess=True,
         )
@@ -169,17 +167,18 @@ def excuse(difference: Difference, name: str) -> Excuse | None:
     """Why this figure's change is no failure, if there is a reason."""
     quantity = quantity_of(name)
     is_incidental = quantity.unit in (Unit.BYTES, Unit.CALLS)
-    if is_incidental and quantity.combination is not Combination.DISTINCT:
-        if _is_rerouted(difference):
-            return Excuse("as computed values, such as a routing of tokens, differ", "remark")
-        if difference.growth(name) <= _cost_of_casts(difference, name):
-            return Excuse("from the casts that lower precision needs", "remark")
+    is_of_operations = is_incidental and quantity.combination is not Combination.DISTINCT
+    is_outside_matmul = name in MATMUL_OF and (
+        abs(difference.growth(MATMUL_OF[name])) <= difference.allowed(name)
+    )
+    if (is_of_operations or is_outside_matmul) and _is_rerouted(difference):
+        return Excuse("because the routing of tokens, or another computed value, differs", "remark")
+    if is_of_operations and difference.growth(name) <= _cost_of_casts(difference, name):
+        return Excuse("from the casts that lower precision needs", "remark")
     if changed := ", ".join(upgrades(difference.before, difference.after)):
         if is_incidental:
             return Excuse(f"with other library versions: {changed}", "note")
-        if name in MATMUL_OF and abs(difference.growth(MATMUL_OF[name])) <= difference.allowed(
-            name
-        ):
+        if is_outside_matmul:
             return Excuse(f"outside matmul, with other library versions: {changed}", "note")
     return None
 

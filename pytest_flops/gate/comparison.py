@@ -15,19 +15,15 @@ from pytest_flops.baseline.figures import (
     public_name,
 )
 from pytest_flops.common.text import first_few, percent_change, rounded_pair
-from pytest_flops.gate.attribution import (
-    ModuleChange,
-    change_table,
-    heaviest_operations,
-    peak_lines,
-)
+from pytest_flops.gate.attribution import ModuleChange, change_table, named, peak_lines
 from pytest_flops.gate.budget import Budget
 from pytest_flops.gate.causes import Cause, Excuse, causes, excuse
 from pytest_flops.gate.difference import Difference, differences_in_setting, upgrades
 from pytest_flops.gate.findings import Finding, Level
 from pytest_flops.gate.groups import Groups
+from pytest_flops.gate.suspects import USUAL_SUSPECTS, heaviest_operations, suspects
 from pytest_flops.model.quantities import Combination, Unit, quantity_of
-from pytest_flops.model.tree import Tree
+from pytest_flops.model.tree import Tree, unnumbered
 
 
 def compare(before: Entry | None, after: Entry, budget: Budget, tree: Tree) -> list[Finding]:
@@ -153,7 +149,7 @@ class _Comparison:
         found = causes(self._difference, [movement.name for movement in movements])
         leading = self._budget.held(found[0].quantity) if found else None
         movements.sort(key=lambda movement: (movement.name != leading, _rank(movement)))
-        lines = [cause.text for cause in found]
+        lines = [self._told(cause, movements[0].rows) for cause in found]
         lines += self._lines(movements, found[0] if found else None)
         if dropped:
             steps = (
@@ -163,13 +159,22 @@ class _Comparison:
             lines.append(f"At the same time these dropped: {', '.join(steps)}.")
         return Finding(lines[0], lines[1:])
 
+    def _told(self, cause: Cause, rows: Sequence[ModuleChange]) -> str:
+        if not cause.is_guess:
+            return cause.text
+        if not rows:
+            return f"{cause.text}: look for {USUAL_SUSPECTS}"
+        alike = unnumbered(rows[0].paths[0])
+        paths = [path for row in rows for path in row.paths if unnumbered(path) == alike]
+        return f"{cause.text}: look for {suspects(self._tree, rows[0])} in {named(paths)}"
+
     def _lines(self, movements: Sequence[_Movement], cause: Cause | None = None) -> Iterator[str]:
         """A table for the first figure. The others name their modules only if those differ."""
         first, *others = movements
         yield from first.sentences
         yield from change_table(first.rows) or self._peak(first)
         for row in first.rows[:1] if cause is not None and cause.is_guess else ():
-            if operations := heaviest_operations(self._tree, row.paths):
+            if operations := heaviest_operations(self._tree, row):
                 yield f"  Most traffic in {row.label} is now: {', '.join(operations)}."
         shown = {path for row in first.rows for path in row.paths}
         for movement in others:
