@@ -165,6 +165,13 @@ def test_another_routing_excuses_its_own_bytes_and_syncs_alone():
     assert compared(routed(90, 0, 0), routed(90, 0, 0, extra=[{"moved_bytes": 9}])).fails
 
 
+def test_another_routing_may_change_work_outside_products():
+    few, more = [{"work": Work(0, 10)}], [{"work": Work(0, 50)}]
+    assert not compared(routed(90, 0, extra=few), routed(60, 30, extra=more)).fails_when_strict
+    assert compared(routed(90, 0, extra=few), routed(90, 0, extra=more)).fails
+    assert compared(routed(90, 0, extra=few), routed(60, 40, extra=more)).fails
+
+
 @pytest.mark.parametrize(("devices", "fails"), [(8, True), (1, False)])
 def test_a_quantity_that_becomes_unknown_is_never_unseen(devices, fails):
     after = model(unknown={"per_device": "XLA chooses the sharding."})
