@@ -187,6 +187,22 @@ def copy_of(array: jax.Array) -> jax.Array:
     return copied
 
 
+def variable_of(tracer: Any) -> Var:
+    """Of an argument of the function that is being traced."""
+    variable: Var = tracer.val
+    return variable
+
+
+def history_of(tracer: Any) -> tuple[Jaxpr, list[object]] | None:
+    """The jaxpr so far, with its constants and this one output. None under `grad` or `vmap`."""
+    if not isinstance(tracer, _pe.DynamicJaxprTracer):
+        return None
+    frame = tracer._trace.frame
+    consts, names = dict(frame.constvar_to_val), frame.debug_info.with_unknown_names()
+    jaxpr = Jaxpr(list(consts), frame.invars, [tracer.val], frame.get_eqns(), debug_info=names)
+    return jaxpr, [getattr(const, "canonical", const) for const in consts.values()]
+
+
 def enclosing_traces() -> Iterator[str]:
     """What each of the traces around the running code is for, from the innermost."""
     trace = _core.trace_ctx.trace

@@ -14,7 +14,7 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters import adapter_for, closures, graphs_in_use
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS
-from pytest_flops.engines.jax.tracing import labelling
+from pytest_flops.engines.jax.tracing import input_values, labelling
 from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.backward import OwnGradients
@@ -45,9 +45,10 @@ def count(
     __tracebackhide__ = True
     _check(options)
     adapter = adapter_for(model, args, options)
+    may_read = False  # at first, since libraries try to read a value to tell whether it is static
     while True:
         try:
-            tree = _attempt(adapter, model, (args, kwargs), options)
+            tree = _attempt(adapter, model, (args, kwargs), options, may_read)
             break
         except Exception as error:
             if isinstance(error, NameError) and compat.is_unbound_axis(error):
@@ -55,13 +56,18 @@ def count(
                     f"The model uses a named axis that nothing binds ({error}). Give its size, "
                     "such as .using(axes={'batch': 8}), or count the function that maps over it."
                 ) from error
-            if (reason := adapter.recovery(error)) is None:
+            if isinstance(error, input_values.NEEDS_VALUE) and not may_read:
+                may_read = True
+                reason: str | None = "it reads a value"
+            elif (reason := adapter.recovery(error)) is None:
+                if isinstance(error, input_values.NEEDS_VALUE):
+                    error.add_note(input_values.ADVICE)
                 raise
             _log.debug("Tracing the model again: %s.", reason)
     for reason in adapter.refinements():
         _log.debug("Tracing the model again: %s.", reason)
         try:
-            return _attempt(adapter, model, (args, kwargs), options)
+            return _attempt(adapter, model, (args, kwargs), options, may_read)
         except _MISMATCHES as error:
             _log.debug("That trace failed, and is not used: %r", error)
     return tree
@@ -84,7 +90,9 @@ def _check(options: Options) -> None:
         )
 
 
-def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Options) -> Tree:
+def _attempt(
+    adapter: Adapter, model: object, arguments: Arguments, options: Options, may_read: bool
+) -> Tree:
     __tracebackhide__ = True
     tree, activity, containers = Tree("jax"), Activity(), Containers(graphs_in_use())
     rules = Rules(options.costs, model)
@@ -107,12 +115,17 @@ def _attempt(adapter: Adapter, model: object, arguments: Arguments, options: Opt
         own_gradients.install(patches)
         if options.attention == "masked":
             masks.install(patches)
+        if may_read:
+            input_values.allow_reads(patches, containers.given, activity)
         context = TraceContext(options, tree, rules, patches, activity, containers, modules)
         with interruptible():
             traced = trace(context, adapter, arguments)
             if adapter.is_function:
                 closures.check(model, arguments[0], traced, context, scopes)
             traced.jaxpr = masks.resolved(traced.jaxpr, traced.consts, traced.values(), tree)
+            traced.jaxpr = input_values.with_known_trips(
+                traced.jaxpr, traced.consts, traced.values()
+            )
             Passes(traced, stream, scopes, options).count(own_gradients.were_taken)
             stream.close()
     tree.notes.extend(snapshot.notes)

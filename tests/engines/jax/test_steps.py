@@ -138,3 +138,33 @@ def test_nested_loops_have_trips_of_their_own():
         return repeat(lambda x: repeat(lambda x: x @ w, x @ w), x)
 
     assert forward_only.using(while_trips=(3, 5))(nested, W, X).matmul.forward == 3 * 6 * PRODUCT
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_python_may_branch_on_a_filled_input(fill):
+    class Optional(nn.Module):
+        @nn.compact
+        def __call__(self, x, mask):
+            return nn.Dense(WIDTH)(x) if mask.all() else x + 1
+
+    report = count(Optional(), X, spec(ROWS, dtype="bool", fill=fill))
+    assert report.matmul.forward == fill * PRODUCT
+
+
+@pytest.mark.parametrize("steps", [spec(dtype="int32", fill=4), jnp.int32(4)], ids=["spec", "real"])
+def test_python_may_loop_over_an_input(steps):
+    report = count(lambda w, x, steps: loss([w] * int(steps + 1), x), W, X, steps)
+    assert report.matmul.forward == 5 * PRODUCT
+
+
+def test_a_value_that_follows_from_weights_cannot_be_read():
+    with pytest.raises(jax.errors.TracerBoolConversionError, match="lax.cond"):
+        count(lambda w, x: x if w.sum() > 0 else -x, jnp.ones(W.shape), X)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "jit"])
+def test_a_filled_input_gives_a_loop_its_trips(wrap):
+    repeated = wrap(lambda w, x, n: lax.fori_loop(2, n, lambda _, x: x @ w, x))
+    arguments = W, X, spec(dtype="int32", fill=9)
+    assert forward_only(repeated, *arguments).matmul.forward == 7 * PRODUCT
+    assert forward_only.using(while_trips=3)(repeated, *arguments).matmul.forward == 3 * PRODUCT

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from pytest_flops.common.errors import ArgumentError, did_you_mean
 from pytest_flops.engines.jax import compat, rules
 from pytest_flops.engines.jax.analysis.scopes import Position
+from pytest_flops.engines.jax.rules import labels
 from pytest_flops.model.options import Options
 from pytest_flops.model.tree import parent_path
 
@@ -28,6 +29,7 @@ class Nesting:
             while path and path not in self._trips:
                 path = parent_path(path)
             trips = self._trips_at(path, depth=here.loops.count(path))
+            trips = labels.label_of(eqn, labels.TRIPS) if trips is None else trips
             return rules.bodies_of(eqn, trips), here._replace(loops=(*here.loops, path))
         bodies = rules.bodies_of(eqn, None)
         if bodies is not None and bodies.is_parallel:

@@ -15,6 +15,7 @@ PREFIX = "flops#"  # of every named scope that is ours
 
 CONTRACTED = "contracted"  # how many dimensions the original product contracts
 TAPS = "taps"  # positions times kernel elements of the original convolution
+TRIPS = "trips"  # of a `while`, as the values of inputs decide them
 GRADIENTS = "gradients"  # a bit each for the query, key, value and bias that a kernel pays for
 # Of attention over QUERIES x KEYS pairs, a mask leaves LIVE in every OUT_OF.
 QUERIES, KEYS, LIVE, OUT_OF = MASK_LABELS = "queries", "keys", "live", "out_of"

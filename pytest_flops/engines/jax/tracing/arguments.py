@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.extend.core import Var
 
 from pytest_flops.common import nest
+from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, dtype_of, is_key
 from pytest_flops.model.options import Options, setup_result
 from pytest_flops.model.spec import Spec, describe
@@ -35,6 +37,7 @@ class Containers:
 
     def __init__(self, graphs: Graphs) -> None:
         self.graphs = graphs
+        self.given: dict[Var, Array] = {}  # what each input of a trace stands for
 
     def is_node(self, item: object) -> bool:
         return isinstance(item, self.graphs.node_types)
@@ -138,6 +141,9 @@ class Packed:
         return array
 
     def rebuilt(self, tracers: Sequence[jax.Array]) -> Any:
+        self._containers.given.update(
+            zip(map(compat.variable_of, tracers), self.given, strict=True)
+        )
         remaining = iter(tracers)
         return self._substituted(lambda array: next(remaining), self._merge)
 
