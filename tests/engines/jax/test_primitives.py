@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.experimental import sparse
 
 from pytest_flops import count, spec
 from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
@@ -56,6 +55,8 @@ def test_dtypes(dtype, each):
 
 
 def test_sparse_counts_stored_values():
+    pytest.importorskip("scipy")  # newer versions of JAX no longer install it
+    sparse = pytest.importorskip("jax.experimental.sparse")
     report = count(lambda w, a: a @ w, spec(6, 5), sparse.BCOO.fromdense(jnp.eye(6)))
     assert matmul(report) == (60, 60)
 
