@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax.experimental.pallas.ops.tpu import flash_attention as flash
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 from pytest_flops import count, spec
@@ -157,7 +157,7 @@ def test_splash(masks, segments):
 
 def test_splash_with_its_heads_spread_over_a_mesh():
     masks = [splash.LocalMask((LONG, LONG), (70, 0), 0), splash.CausalMask((LONG, LONG))]
-    kernel, mesh = splash_kernel(masks, shards=2), AbstractMesh((2,), ("heads",))
+    kernel, mesh = splash_kernel(masks, shards=2), AbstractMesh((2,), ("heads",), (AxisType.Auto,))
     specs = kernel.manual_sharding_spec(jax.NamedSharding(mesh, P("heads", None))), P("heads")
     sharded = jax.shard_map(
         lambda kernel, x: kernel(x, x, x),

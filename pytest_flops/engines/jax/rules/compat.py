@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
@@ -51,10 +51,11 @@ def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: Sequence[JaxprEqn], **rest:
     """A copy of the same kind, open or closed."""
     inner = compat.opened(jaxpr)
     changed: Jaxpr = inner.replace(eqns=list(eqns), **rest)
-    return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
+    closed: Any = jaxpr  # newer versions have one class for both
+    return changed if inner is jaxpr else closed.replace(jaxpr=changed)
 
 
-def with_scopes(eqn: JaxprEqn, stack: Sequence[object]) -> JaxprEqn:
+def with_scopes(eqn: JaxprEqn, stack: Sequence[Any]) -> JaxprEqn:
     names = type(eqn.source_info.name_stack)(tuple(stack))
     changed: JaxprEqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
     return changed
@@ -94,7 +95,7 @@ def qualified_name(jaxpr: Jaxpr) -> str:
 
 @functools.cache
 def _functions_by_line(filename: str) -> dict[int, str]:
-    found = {}
+    found: dict[int, str] = {}
     pending = [importlib.machinery.SourceFileLoader("kernels", filename).get_code("kernels")]
     while pending:
         if code := pending.pop():
