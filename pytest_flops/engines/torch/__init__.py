@@ -1,5 +1,5 @@
 """The PyTorch engine: the model runs under a dispatch mode, on weightless tensors if it can."""
 
-from pytest_flops.engines.torch.passes import ambient_state, count, watch
+from pytest_flops.engines.torch.attempts import ambient_state, count, watch
 
 __all__ = ["ambient_state", "count", "watch"]

@@ -1,127 +1,241 @@
-"""Every use of PyTorch's private API. tests/engines/torch/test_compat.py pins each one."""
+"""PyTorch's private APIs, and the probes for what differs between its versions.
+
+tests/engines/torch/test_compat.py pins each one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
+import importlib.util
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.autograd.graph import Node as AutogradNode
 from torch.utils import _python_dispatch
 
 from pytest_flops.engines.shared.patching import Patches
 
-_C: Any = torch._C
+_C: Any = torch._C  # its stubs lack most of these names
 
 # Tensors
 
-make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
-NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
-TENSOR_DATA: Any = _C.TensorBase.data
+make_wrapper = torch.Tensor._make_wrapper_subclass
+refuse_data_pointer: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+TENSOR_DATA = _C.TensorBase.data
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+has_cuda = functools.cache(torch.cuda.is_available)
+SHALLOW_COPY_PROBE = torch.ops.aten._has_compatible_shallow_copy_type.default
+# `isinstance(tensor, nn.Parameter)` is true for a tensor subclass with this attribute.
+PARAMETER_FLAG = "_is_param"
 
 
-def mark_as_parameter(tensor: Any) -> None:
-    """Make `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
-    tensor._is_param = True
-
-
-def storage_id(tensor: torch.Tensor) -> int | None:
-    return int(tensor.untyped_storage()._cdata) if _C._has_storage(tensor) else None
-
-
-def reserve_storage_id(tensor: torch.Tensor) -> object:
-    """While the result lives no other storage gets this id, though the memory is freed."""
-    return StorageWeakRef(tensor.untyped_storage())
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
 
 
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    """Really, whatever a count makes it say."""
+    return bool(_C._dispatch_keys(tensor).has(DispatchKey.CUDA))
+
+
 def stored_values(sparse: torch.Tensor) -> int:
-    with modes_paused():
-        values = sparse._values() if sparse.layout == torch.sparse_coo else sparse.values()
-    return math.prod(values.shape)
+    return math.prod(_sparse_parts(sparse)[0].shape)
+
+
+def _sparse_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
+    with modes_paused(), torch.no_grad():
+        if sparse.layout == torch.sparse_coo:
+            return [sparse._values(), sparse._indices()]
+        if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [sparse.values(), sparse.crow_indices(), sparse.col_indices()]
+        return [sparse.values(), sparse.ccol_indices(), sparse.row_indices()]
+
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def _flattened(tensor: Any) -> tuple[dict[str, object], object] | None:
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}, context
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The parts of a sparse tensor, or of a subclass that wraps others. None for a plain one."""
+    if flat := _flattened(tensor):
+        return [part for part in flat[0].values() if isinstance(part, torch.Tensor)]
+    return _sparse_parts(tensor) if tensor.layout in _SPARSE else None
+
+
+def with_inner_tensors(
+    tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor | None:
+    """A copy of a subclass that wraps other tensors, around their conversions."""
+    flat = _flattened(tensor)
+    if flat is None:
+        return None
+    parts = {
+        name: convert(part) if isinstance(part, torch.Tensor) else part
+        for name, part in flat[0].items()
+    }
+    copy: torch.Tensor = tensor.__tensor_unflatten__(parts, flat[1], tensor.size(), tensor.stride())
+    return copy
 
 
 # Dispatch
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode without the guard against `torch.compile`, which is off during a count."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper costs more than our handler, and compilation is off anyway
+        return False
+
+    def __init_subclass__(cls) -> None:
+        """Keeps older versions from adding that guard, which costs more than our handler."""
 
 
-modes_paused: Callable[[], contextlib.AbstractContextManager[Any]]
+modes_paused: Callable[[], contextlib.AbstractContextManager[object]]
 modes_paused = _python_dispatch._disable_current_modes
 
 
-def schema_of(op: Any) -> Any:
+def is_selective_checkpoint() -> bool:
+    """Whether a selective checkpoint decides which of the running operators' results to keep."""
+    checkpoint = importlib.import_module("torch.utils.checkpoint")
+    modes = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    return any(isinstance(m, modes) for m in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def is_dispatched(op: Any) -> bool:
+def is_dispatched(op: OpOverload) -> bool:
     """False for TorchScript's own overloads, such as the sum of two ints."""
     return bool(_C._dispatch_has_kernel(op.name()))
 
 
-def has_kernel(op: Any, key: str) -> bool:
+def has_kernel(op: OpOverload, key: str) -> bool:
     return is_dispatched(op) and bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
-def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: OpOverload, *args: object, **kwargs: object) -> object:
     """Run a composite operator's C++ body; `op.decompose` would prefer a Python rewrite of it."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def kernel_wrapped(op: Any, around: Callable[..., Any]) -> Iterator[None]:
+def kernel_wrapped(op: OpOverload, around: Callable[..., object]) -> Iterator[None]:
     """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:
         for key in _autograd_keys():
-            original = torch.library.get_kernel(op, key).call_boxed
-            kernel = functools.partial(_with_keys, around, original)
+            kernel = functools.partial(_with_keys, around, _kernel_of(op, key))
             library.impl(op, kernel, key, with_keyset=True)
         yield
     finally:
         library._destroy()
 
 
+def _kernel_of(op: OpOverload, key: str) -> Callable[..., object]:
+    if hasattr(torch.library, "get_kernel"):
+        return torch.library.get_kernel(op, key).call_boxed
+
+    def call(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        for alias in ("Autograd", "CompositeImplicitAutograd"):
+            if has_kernel(op, alias):
+                return op._op_dk(getattr(DispatchKey, alias), *args, **kwargs)
+        return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
+
+    return call
+
+
 @functools.cache
 def _autograd_keys() -> list[str]:
     accelerator = torch.accelerator.current_accelerator()
-    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    devices = ["cpu", "meta", *([] if accelerator is None else [accelerator.type])]
     return [f"Autograd{_C._dispatch_key_for_device(device)}" for device in devices]
 
 
-def _with_keys(around: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_keys(
+    around: Callable[..., object],
+    original: Callable[..., object],
+    keys: object,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     return around(functools.partial(original, keys), *args, **kwargs)
 
 
-def linear_cross_entropy_operators() -> list[Any]:
-    importlib.import_module("torch.nn.modules.linear_cross_entropy")
+def linear_cross_entropy_operators() -> list[OpOverload]:
+    module = "torch.nn.modules.linear_cross_entropy"
+    if importlib.util.find_spec(module) is None:
+        return []
+    importlib.import_module(module)
     names = (f"_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction"))
-    return [getattr(torch.ops.torch_nn, name).default for name in names]
+    packets = (getattr(torch.ops.torch_nn, name, None) for name in names)
+    return [packet.default for packet in packets if packet is not None]
+
+
+def loaded(module: str, name: str) -> Any:
+    """An attribute of a module that has been imported, or None."""
+    return getattr(sys.modules.get(module), name, None)
 
 
 # Autograd
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass
-running_node: Callable[[], Any] = _C._current_autograd_node
-ACCUMULATE_GRAD: Any = _C._functions.AccumulateGrad
-PYTHON_NODE: Any = _C._FunctionBase
+running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
+ACCUMULATE_GRAD: type = _C._functions.AccumulateGrad
+PYTHON_NODE: type = _C._FunctionBase
 
 
-def sequence_number(node: Any) -> int:
+def sequence_number(node: AutogradNode) -> int:
     return int(node._sequence_nr())
+
+
+def accumulated_leaf(node: Any) -> torch.Tensor:
+    leaf: torch.Tensor = node.variable
+    return leaf
+
+
+def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
+    """Whether the graph of `roots` has a node that was made before this sequence number."""
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = dict.fromkeys(pending)
+    try:
+        while pending:
+            node = pending.pop()
+            if type(node) is not ACCUMULATE_GRAD and node._sequence_nr() < number:
+                return True
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen[following] = None
+                    pending.append(following)
+        return False
+    finally:
+        seen.clear()
+
+
+def is_accumulating() -> bool:
+    return type(running_node()) is ACCUMULATE_GRAD
 
 
 def running_function() -> type | None:
@@ -129,7 +243,12 @@ def running_function() -> type | None:
     return getattr(running_node(), "_forward_cls", None)
 
 
-def gradient_node(tensor: torch.Tensor) -> Any:
+def is_embedding_gradient() -> bool:
+    nodes = _C._functions.EmbeddingBackward0, _C._functions.EmbeddingBagBackward0
+    return isinstance(running_node(), nodes)
+
+
+def gradient_node(tensor: torch.Tensor) -> AutogradNode | None:
     """The node that receives a tensor's gradient. Works below autograd too."""
     if tensor.grad_fn is not None:
         return tensor.grad_fn
@@ -137,21 +256,24 @@ def gradient_node(tensor: torch.Tensor) -> Any:
         _C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):
-        made: Any = _Probe.apply(tensor)  # type: ignore[no-untyped-call]
-    return made.grad_fn.next_functions[0][0]
+        made: torch.Tensor = _Probe.apply(tensor)
+    return made.grad_fn and made.grad_fn.next_functions[0][0]
 
 
 class _Probe(torch.autograd.Function):
-    @staticmethod
-    def forward(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty(())
+    """Makes a node whose only edge leads to its operand."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def forward(tensor: torch.Tensor) -> torch.Tensor:
+        with modes_paused():
+            return torch.empty(())
+
+    @staticmethod
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         pass
 
 
-def is_wanted(node: Any) -> bool:
+def is_wanted(node: AutogradNode) -> bool:
     """Whether the running backward pass computes a gradient for this node."""
     try:
         return bool(_C._will_engine_execute_node(node))
@@ -159,45 +281,85 @@ def is_wanted(node: Any) -> bool:
         return True
 
 
-def wrap_recomputation(patches: Patches, bind: Callable[[Any], Any]) -> None:
+def wrap_recomputation(
+    patches: Patches, bind: Callable[[Callable[..., object]], Callable[..., object]]
+) -> None:
     """Non-reentrant checkpoints will redo their work through `bind(function)`."""
 
-    def around(original: Any, frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+    def around(
+        original: Callable[..., None],
+        frame: object,
+        recompute: Callable[..., object],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         original(frame, bind(recompute), *args, **kwargs)
 
     checkpoint = importlib.import_module("torch.utils.checkpoint")
     patches.wrap(checkpoint._CheckpointFrame, "__init__", around)
 
 
+def wrap_backward_passes(patches: Patches, around: Callable[..., object]) -> None:
+    """`backward` and `grad` will go through `around(original, roots, gradients, ...)`."""
+    patches.wrap(torch.autograd, "_engine_run_backward", around)
+
+
 # Modules
 
 
-def children_of(module: torch.nn.Module) -> list[tuple[str, Any]]:
-    """Unlike `named_children`, with repeats, and without the level that `torch.compile` adds."""
-    return [
-        ("" if name == "_orig_mod" else name, child)
-        for name, child in module._modules.items()
-        if child is not None
-    ]
+def child_names(module: torch.nn.Module) -> Container[str]:
+    return module._modules
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike `named_children`, with repeats."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [weight for weight in module._parameters.values() if weight is not None]
+    return [weight for _, weight in module._parameters.items() if weight is not None]
 
 
-def scripted_state(module: torch.nn.Module) -> list[tuple[Any, str, torch.Tensor]]:
-    """Where a scripted module keeps tensors outside of Python: (table, name, tensor)."""
-    tables = module._parameters, module._buffers
-    return [
-        (table, name, item) for table in tables for name, item in table.items() if item is not None
-    ]
+def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [buffer for _, buffer in module._buffers.items() if buffer is not None]
+
+
+def state_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its tensors by name. A scripted one's are views of C++ tables."""
+    return [module._parameters, module._buffers]
+
+
+def graph_constants(module: Any) -> list[torch.Tensor]:
+    """The tensors that freezing has built into a scripted module."""
+    graphs = (module._c._get_method(name).graph for name in module._c._method_names())
+    nodes = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
+    values = (node.output().toIValue() for node in nodes)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def unpacked(packed: Any) -> object:
+    """The weight and bias inside a quantized module's packed object."""
+    if packed._has_method("unpack"):
+        return packed.unpack()
+    if packed._type().qualified_name().endswith(".EmbeddingPackedParamsBase"):
+        return torch.ops.quantized.embedding_bag_unpack(packed)
+    return packed.__getstate__()[0] if packed._has_method("__getstate__") else None
 
 
 # Higher-order operators
 
 
-def higher_order(name: str) -> Any:
-    return importlib.import_module(f"torch._higher_order_ops.{name}")
+def higher_order(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"torch._higher_order_ops.{module}"), name)
+
+
+def flex_attention_statistics() -> int:
+    """How many tensors `flex_attention` returns beside its output: newer versions add the maxima."""
+    return (
+        2
+        if hasattr(importlib.import_module("torch.nn.attention.flex_attention"), "AuxRequest")
+        else 1
+    )
 
 
 def allow_flex_attention_anywhere(patches: Patches) -> None:
@@ -205,7 +367,3 @@ def allow_flex_attention_anywhere(patches: Patches) -> None:
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     patches.set(flex, "_validate_device", lambda *tensors: None)
     patches.set(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
-
-
-def flex_attention_math(*args: Any) -> Any:
-    return higher_order("flex_attention").math_attention(*args)

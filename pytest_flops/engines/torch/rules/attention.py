@@ -9,8 +9,7 @@ import torch
 
 from pytest_flops.costs import formulas
 from pytest_flops.costs.formulas import FUSED
-from pytest_flops.engines.torch import active, live_pairs
-from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
+from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved, rule
 from pytest_flops.model.operation import Work
 
 
@@ -20,7 +19,15 @@ def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) ->
     def backward(query: bool, key: bool, value: bool, bias: bool) -> Work:
         return formulas.attention_backward(*sizes, query=query, key=key, value=value, bias=bias)
 
-    return Fused(formulas.attention(*sizes), (query, key, value, bias), backward)
+    # A float32 for each query row. PyTorch turns a boolean mask into an additive one.
+    extra = 4 * query.numel() // max(query.size(-1), 1)
+    kept = [query, key, value]
+    if bias is not None and bias.dtype == torch.bool:
+        extra += bias.numel() * query.element_size()
+    elif bias is not None:
+        kept.append(bias)
+    saved = Saved(kept, (0,), extra)
+    return Fused(formulas.attention(*sizes), (query, key, value, bias), backward, saved)
 
 
 def heads_of(query: Any, key: Any) -> int:
@@ -41,7 +48,7 @@ def heads_of(query: Any, key: Any) -> int:
 def scaled_dot_product(call: Call) -> Fused:
     query, key, value = call[0], call[1], call[2]
     mask = call["attn_bias"] if call["attn_mask"] is None else call["attn_mask"]
-    pairs = live_pairs.under_mask(
+    pairs = call.known.live_pairs(
         heads_of(query, key), query.shape[-2], key.shape[-2], mask, bool(call["is_causal"])
     )
     return attention(pairs, query, key, value, mask)
@@ -58,27 +65,31 @@ def _sequence_major(call: Call) -> Fused:
         batch = offsets.shape[0] - 1
         queries, keys = call["max_q"] or call["max_seqlen_q"], call["max_k"] or call["max_seqlen_k"]
     is_causal = bool(call["is_causal"] or call["custom_mask_type"])
-    pairs = live_pairs.under_mask(batch * query.shape[-2], queries, keys, None, is_causal)
+    pairs = call.known.live_pairs(batch * query.shape[-2], queries, keys, None, is_causal)
     return attention(pairs, query, key, value, call["bias"])
 
 
-def _padded_shape(tokens: torch.Tensor) -> tuple[int, int]:
+def _padded_shape(call: Call, tokens: torch.Tensor) -> tuple[int, int]:
     """Batch and length, with the padding that the fast path strips put back."""
     if not tokens.is_nested:
         return tokens.shape[0], tokens.shape[1]
     longest = max(sequence.shape[0] for sequence in tokens.unbind())
-    return tokens.size(0), max(longest, active.session().padded_length)
+    return tokens.size(0), max(longest, call.known.padded_length)
 
 
 def _self_attention(call: Call, query: Any, key: Any, heads: int, mask: Any) -> Work:
-    (batch, queries), (_, keys), width = _padded_shape(query), _padded_shape(key), call["embed_dim"]
+    (batch, queries), (_, keys), width = (
+        _padded_shape(call, query),
+        _padded_shape(call, key),
+        call["embed_dim"],
+    )
     projected = 2 * batch * (queries + keys) * width
     projections = formulas.product(projected, width).plus(formulas.elementwise(projected))
     if mask is not None and call["mask_type"] == 1:  # one row of padding for each sequence
         mask = mask[:, None, None, :]
     if mask is not None and mask.dtype == torch.bool:
         mask = ~mask  # here True hides a key
-    pairs = live_pairs.under_mask(batch * heads, queries, keys, mask, is_causal=False)
+    pairs = call.known.live_pairs(batch * heads, queries, keys, mask, is_causal=False)
     return projections.plus(formulas.attention(pairs, width // heads, width // heads))
 
 
@@ -91,7 +102,7 @@ def _multi_head(call: Call) -> Work:
 @rule("_transformer_encoder_layer_fwd")
 def _encoder_layer(call: Call) -> dict[str, Work]:
     """Split between the children that run it when the fast path is off."""
-    tokens = math.prod(_padded_shape(call[0]))
+    tokens = math.prod(_padded_shape(call, call[0]))
     hidden, width = call["ffn_weight_1"].shape
     activation = FUSED["gelu"].forward if call["use_gelu"] else 1
     norm = formulas.elementwise(tokens * width, FUSED["layer_norm"].forward)

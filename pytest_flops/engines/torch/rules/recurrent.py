@@ -9,7 +9,7 @@ from typing import Any
 from pytest_flops.costs import formulas
 from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
-from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
+from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved, rule
 from pytest_flops.model.operation import FREE, Work
 
 _GATES = {"lstm_cell": 4, "gru_cell": 3, "rnn_cell": 1}
@@ -58,7 +58,11 @@ def layers(cell: str, call: Call) -> Fused:
         forward = forward.plus(
             through(weight) if weight.ndim == 2 else Work(other=tokens * weight.numel())
         )
-    return Fused(forward, [source, *states, *weights], backward)
+    # For each token and layer: the gates, the cell's state, and the input of the next layer.
+    each = _GATES[cell] + (cell != "rnn_cell")
+    reserve = tokens * units * directions * (call["num_layers"] * (each + 1) - 1)
+    saved = Saved([source, *states], (0,), reserve * source.element_size())
+    return Fused(forward, [source, *states, *weights], backward, saved)
 
 
 def _quantized_layers(cell: str, call: Call) -> Work:

@@ -4,12 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from pytest_flops.engines.shared.rule_table import registrar
 from pytest_flops.model.operation import Work
+
+
+class Knowledge(Protocol):
+    """What a count knows beyond shapes. A rule that asks is asked again at every call."""
+
+    @property
+    def padded_length(self) -> int:
+        """Of the batch that the transformer fast path last unpadded."""
+
+    @property
+    def counts_masks(self) -> bool:
+        """Whether attention is charged only for the pairs that its mask leaves."""
+
+    def live_pairs(
+        self, heads: int, queries: int, keys: int, mask: torch.Tensor | None, is_causal: bool
+    ) -> int:
+        """The query-key pairs to charge. `heads` is over all batches."""
+
+    def integers(self, tensor: torch.Tensor) -> list[int] | None:
+        """A small tensor's values, flattened, or None if they are unknown."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +39,8 @@ class Call:
     parameters: Sequence[tuple[str, Any]]  # the schema's names and defaults
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    result: Any = None
+    result: Any
+    known: Knowledge
 
     def __getitem__(self, which: int | str) -> Any:
         """An argument by position or name; None if the operator has no such argument."""
@@ -35,15 +56,26 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Saved:
+    """What an accelerator's kernel keeps for its backward pass."""
+
+    operands: Sequence[torch.Tensor] = ()
+    results: Sequence[int] = ()  # positions among the tensors that it returns
+    extra_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Fused:
     """The cost of a call whose backward pass is charged as a whole, whatever kernels it takes.
 
     `backward` is told which of `operands` need a gradient. None means that its cost is unknown.
+    With `saved`, the memory of the kernels underneath is replaced by what it declares.
     """
 
     forward: Work
     operands: Sequence[Any]
     backward: Callable[..., Work | None]
+    saved: Saved | None = None
 
 
 def each_operand(forward: Work, *operands: Any, extra: int = 0) -> Fused:

@@ -1,0 +1,1 @@
+"""Tensors without values, and what happens when a model needs their values after all."""

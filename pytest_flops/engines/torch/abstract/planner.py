@@ -1,0 +1,258 @@
+"""Deciding, once for each operator and signature, what a weightless count does with a call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.abstract.values import Values, is_abstract
+from pytest_flops.engines.torch.abstract.weightless import Weightless
+from pytest_flops.engines.torch.forms import CPU, Form, tensors_in
+from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.rules import shapes
+from pytest_flops.engines.torch.rules.operations import operation_of
+from pytest_flops.engines.torch.rules.operators import NoKnowledge, Operator
+from pytest_flops.engines.torch.rules.registry import is_plain, is_sparse
+from pytest_flops.engines.torch.settings import Limits
+from pytest_flops.model.operation import Operation, Work
+
+_CHEAP_ELEMENTS = 1 << 20
+_ALWAYS_AFFORDABLE = 1 << 16  # bytes of a result that is made even when the total is used up
+_AS_THEY_ARE = frozenset(
+    {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+# These take only a shape, dtype or device from their operand, so their values can be known. The
+# number is the share of the size limit up to which they are: dropout's masks are not worth making.
+FACTORIES = {
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like"), 8),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full"), 8),
+    **dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), 2048),
+    **dict.fromkeys(("rand_like", "randn_like", "randint_like"), 2048),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """In a result: the tensor operand at this position."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """In a result: a new tensor, with memory of its own or a view of the operand at `base`."""
+
+    form: Form
+    nbytes: int
+    base: int | None
+
+
+@dataclass(slots=True)
+class Plan:
+    """What to do with every call of one signature."""
+
+    result: object = None  # Outputs, Operands and plain values, nested as the operator's result
+    operation: Operation | None = None  # None if the rule must see each call
+    written: tuple[tuple[int, Form], ...] = ()
+    view: Form | None = None  # set if the result is just one view of the first operand
+    runs: bool = False
+    needs_values: bool = False
+    deferred: bool = False
+
+
+RUN = Plan(runs=True)
+
+
+class Planner:
+    """Runs what is cheap and known, and works out the shapes of everything else."""
+
+    def __init__(self, values: Values, storages: Storages, limits: Limits) -> None:
+        self._values = values
+        self._storages = storages
+        self._limits = limits
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._is_frugal = False
+
+    @contextlib.contextmanager
+    def frugal(self) -> Iterator[None]:
+        """For a block whose tensors nobody can read or keep, so that none need be real."""
+        before, self._is_frugal = self._is_frugal, True
+        try:
+            yield
+        finally:
+            self._is_frugal = before
+
+    def plan(
+        self, operator: Operator, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[Plan, list[torch.Tensor]]:
+        """The plan for a call, and its tensor operands."""
+        tensors: list[torch.Tensor] = []
+        is_full = self._storages.real_bytes >= self._limits.together
+        key: list[object] = [id(operator), self._is_frugal, is_full]
+        self._describe(args, key, tensors)
+        if kwargs:
+            key.extend(kwargs)
+            self._describe(kwargs.values(), key, tensors)
+        signature = tuple(key)
+        plan = self._plans.get(signature)
+        if plan is None:
+            limit = _ALWAYS_AFFORDABLE if is_full else self._limits.each
+            plan = self._plans[signature] = self._decide(operator, args, kwargs, tensors, limit)
+        return plan, tensors
+
+    def _describe(
+        self, items: Iterable[object], key: list[object], tensors: list[torch.Tensor]
+    ) -> None:
+        for item in items:
+            if type(item) is Weightless:
+                key.append(item.form)
+                tensors.append(item)
+            elif type(item) in _AS_THEY_ARE:
+                key.append(item)
+            elif type(item) is list or type(item) is tuple:
+                key.append((len(item),))
+                self._describe(item, key, tensors)
+            elif isinstance(item, torch.Tensor):
+                key.append((type(item), item.is_meta, self.unknown(item) or _describe_real(item)))
+                tensors.append(item)
+            else:  # 1, 1.0 and True are equal, but promote differently
+                key.append((type(item), item) if type(item) in nest.ATOMS else type(item))
+
+    def unknown(self, tensor: torch.Tensor) -> Form | None:
+        form = self._values.form_of(tensor)
+        if form is None and isinstance(tensor, torch.nn.Parameter) and is_plain(tensor):
+            # A weight that the count could not reach to replace.
+            return None if is_lazy(tensor) else Form.of(tensor)
+        return form
+
+    def _decide(
+        self,
+        operator: Operator,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        tensors: list[torch.Tensor],
+        limit: int,
+    ) -> Plan:
+        unknown = [form for form in map(self.unknown, tensors) if form is not None]
+        if operator.is_view and tensors and not any(map(is_abstract, tensors)):
+            is_weight = isinstance(tensors[0], torch.nn.Parameter) and unknown
+            if not is_weight:
+                return RUN  # a view of a stale tensor is stale by its storage
+        bound = shapes.size_bound(args) * shapes.size_bound(kwargs.values())
+        most = 1 if self._is_frugal else min(_CHEAP_ELEMENTS, limit // 16)
+        if not unknown and ((operator.is_builtin and bound <= most) or operator.reads_values):
+            return RUN
+        deferred = operator.name in FACTORIES or all(form.deferred for form in unknown)
+        try:
+            twins, result = shapes.infer(operator, args, kwargs)
+        except shapes.ShapeNeedsValues:
+            return Plan(needs_values=True, deferred=deferred) if unknown else RUN
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
+            if unknown:
+                raise
+            return RUN  # the real kernel may accept it, and its error is the familiar one
+        knowledge = NoKnowledge()
+        call = operator.call(*_with_twins(args, kwargs, twins), result, knowledge)
+        cost = operator.rule and operator.rule(call)
+        if not self._is_frugal and _is_worth_running(operator, bool(unknown), result, cost, limit):
+            return RUN
+        plan = _skipped(operator, args, kwargs, tensors, twins, result, deferred)
+        if isinstance(cost, Work) and not knowledge.was_asked and not any(map(is_sparse, tensors)):
+            plan.operation = operation_of(operator, call, cost)
+        return plan
+
+    def real_arguments(self, operator: Operator, args: Sequence[object]) -> Sequence[object]:
+        """A factory's arguments, with a plain tensor in place of a weightless one."""
+        like = args[0] if operator.name in FACTORIES else None
+        form = self.unknown(like) if isinstance(like, torch.Tensor) else None
+        if form is None:
+            return args
+        if operator.name.startswith("new_"):
+            return (torch.empty(0, dtype=form.dtype, device=form.device), *args[1:])
+        return (form.on(form.device), *args[1:])
+
+
+def _with_twins(
+    args: Sequence[object], kwargs: dict[str, object], twins: list[torch.Tensor]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """Rules may compute with these, which a weightless tensor refuses."""
+    remaining = iter(twins)
+
+    def twin(item: object) -> object:
+        if isinstance(item, list | tuple):
+            return [twin(part) for part in item]
+        if not isinstance(item, torch.Tensor):
+            return item
+        meta = next(remaining)
+        return item if is_sparse(item) else meta
+
+    return [twin(arg) for arg in args], {name: twin(arg) for name, arg in kwargs.items()}
+
+
+def _skipped(
+    operator: Operator,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    tensors: list[torch.Tensor],
+    twins: list[torch.Tensor],
+    result: object,
+    deferred: bool,
+) -> Plan:
+    asked = kwargs.get("device")
+    device = asked if isinstance(asked, torch.device) else _device_of(tensors)
+    positions = {id(twin): position for position, twin in enumerate(twins)}
+    bases = {_storage_id(twin): position for position, twin in enumerate(twins)}
+    written = {id(tensor) for tensor in operator.written_tensors(args, dict(kwargs))}
+
+    def output(tensor: torch.Tensor) -> Output | Operand:
+        position = positions.get(id(tensor))
+        if position is not None and id(tensors[position]) in written:
+            return Operand(position)
+        base = bases.get(_storage_id(tensor), 0 if operator.is_view and tensors else None)
+        return Output(Form.of(tensor, device, deferred), tensor.untyped_storage().nbytes(), base)
+
+    plan = Plan(nest.mapped(output, result, torch.Tensor), deferred=deferred)
+    plan.written = tuple(
+        (position, Form.of(twin, tensor.device, deferred))
+        for position, (tensor, twin) in enumerate(zip(tensors, twins, strict=True))
+        if id(tensor) in written
+    )
+    if isinstance(plan.result, Output) and plan.result.base == 0 and not plan.written:
+        plan.view = plan.result.form
+    return plan
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return compat.storage_id(tensor.untyped_storage())
+
+
+def _is_worth_running(
+    operator: Operator, has_unknown: bool, result: object, cost: object, limit: int
+) -> bool:
+    """Real results are kept real if they are cheap: they may be read, or cached for later."""
+    size = max((tensor.nbytes for tensor in tensors_in(result)), default=0)
+    if has_unknown:
+        share = FACTORIES.get(operator.name)
+        return share is not None and size * share <= limit and compat.graph_task() < 0
+    work = getattr(cost, "forward", cost)
+    is_expensive = not isinstance(work, Work) or sum(work) > 4 * limit
+    return size <= limit and not (is_expensive and (cost or not operator.is_builtin))
+
+
+def _describe_real(tensor: torch.Tensor) -> tuple[object, ...]:
+    if is_lazy(tensor):
+        return ()
+    if is_plain(tensor):
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return tensor.layout, tensor.dtype, None if tensor.is_nested else tensor.shape
+
+
+def _device_of(tensors: list[torch.Tensor]) -> torch.device:
+    """Scalars and indices on the CPU may meet tensors on an accelerator."""
+    return next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), CPU)

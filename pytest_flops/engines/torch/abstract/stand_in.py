@@ -1,0 +1,81 @@
+"""A call that is not run: made-up outputs, through which gradients still flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from pytest_flops.common import nest
+from pytest_flops.engines.torch.abstract.values import Values
+from pytest_flops.engines.torch.forms import Form, tensors_in
+from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.rules.registry import is_inexact
+from pytest_flops.model.tree import Uncounted
+
+Layout = tuple[torch.Size, torch.dtype, torch.device]
+
+
+class StandIns:
+    """Makes the outputs and the gradients of such calls."""
+
+    def __init__(self, meters: Meters, values: Values) -> None:
+        self._meters = meters
+        self.values = values
+
+    def call(self, outputs: object, operands: object) -> object:
+        """Tensors for the Forms in `outputs`, as if computed from `operands`."""
+        forms = list(nest.leaves(outputs, Form))
+        if not forms:
+            return outputs or None
+        tensors = iter(_StandIn.apply(self, forms, *tensors_in(operands)))
+        return nest.mapped(lambda form: next(tensors), outputs, Form)
+
+    def gradients(self, ctx: Any, operands: list[Layout | None]) -> tuple[torch.Tensor | None, ...]:
+        saved = self._meters.storages.under(ctx.saved_tensors)  # makes a checkpoint redo the call
+        self._meters.activations.read(saved, self._meters.ownership.here().node)
+        return tuple(
+            self.values.make(Form.dense(*layout)) if need and layout else None
+            for need, layout in zip(ctx.needs_input_grad, operands, strict=True)
+        )
+
+    def on_second_derivative(self) -> None:
+        """The first derivative was made up, so it has no derivative of its own."""
+        frame = self._meters.ownership.here()
+        if frame.region is not None and not frame.region.is_declared:
+            self.values.require(f"a second derivative of {frame.region.op}")
+        if frame.region is not None:
+            reason = "its declared cost does not cover a second derivative"
+            self._meters.tree.cannot_count(Uncounted(frame.region.op, frame.node.path, reason))
+
+
+def layouts(operands: Sequence[object]) -> list[Layout | None]:
+    return [(x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else None for x in operands]
+
+
+def prepare(ctx: FunctionCtx, saved: Sequence[torch.Tensor] = ()) -> None:
+    ctx.save_for_backward(torch.empty(0), *saved)  # a checkpoint redoes only nodes that saved any
+    ctx.set_materialize_grads(False)
+
+
+class _StandIn(torch.autograd.Function):
+    """Links made-up outputs to real operands."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, maker: StandIns, forms: list[Form], *operands: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.maker, ctx.operands = maker, layouts([maker, forms, *operands])
+        prepare(ctx)
+        outputs = tuple(map(maker.values.make, forms))
+        ctx.mark_non_differentiable(*(output for output in outputs if not is_inexact(output)))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: object) -> tuple[torch.Tensor | None, ...]:
+        maker: StandIns = ctx.maker
+        if torch.is_grad_enabled():
+            maker.on_second_derivative()
+        return maker.gradients(ctx, ctx.operands)

@@ -1,0 +1,101 @@
+"""What a count knows of tensors' values, and what happens when the model needs one."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
+from pytest_flops.engines.torch.forms import Form
+from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.ownership import Ownership
+from pytest_flops.engines.torch.settings import Settings
+from pytest_flops.model.tree import module_label
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + os.sep,
+)
+
+
+class NeedsValues(BaseException):
+    """Ends a pass. Not an Exception, so that the model's own handlers let it through."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """The place where a model first needed a value that had not been computed."""
+
+    what: str
+    module: str
+    line: str
+    deferred: bool  # the value needs no weights, and was skipped only for its size
+
+    def __str__(self) -> str:
+        return f"{module_label(self.module)} needs a computed value for {self.what}, at {self.line}"
+
+
+class Values:
+    """Tells known tensors from unknown ones, and makes the latter."""
+
+    def __init__(self, settings: Settings, ownership: Ownership, storages: Storages) -> None:
+        self._executes = settings.executes
+        self._ownership = ownership
+        self._storages = storages
+        self.first_read: Read | None = None
+        self.has_abstract = False  # the model or an argument has no values to run on
+        self._has_stale = False
+
+    def form_of(self, tensor: torch.Tensor) -> Form | None:
+        """The tensor's form if its values are unknown."""
+        if isinstance(tensor, Weightless):
+            return tensor.form
+        if is_abstract(tensor):
+            self.has_abstract = True
+            return Form.of(tensor)
+        storage = self._storages.known(tensor) if self._has_stale else None
+        if storage is not None and storage.stale is not None:
+            return Form.of(tensor, deferred=storage.stale)
+        return None
+
+    def mark_stale(self, tensor: torch.Tensor, deferred: bool) -> None:
+        """A real tensor that a skipped operation should have written."""
+        storage = self._storages.of(tensor)
+        storage.stale = deferred and storage.stale is not False
+        self._has_stale = True
+
+    def make(self, form: Form, nbytes: int | None = None) -> torch.Tensor:
+        """A new tensor whose values do not matter. Its memory counts, and its making does not."""
+        frame = self._ownership.here()
+        if not self._executes:
+            size = form.nbytes if nbytes is None else nbytes
+            return weightless(form, self._storages.new(size, frame, is_derived=True))
+        with compat.modes_paused():
+            tensor = torch.zeros(form.shape, dtype=form.dtype, device=form.device)
+        self._storages.adopt(tensor, frame, is_derived=True)
+        return tensor
+
+    def require(self, what: str, deferred: bool = False) -> NoReturn:
+        # Kept here as well, since TorchScript and bare excepts swallow the exception.
+        if self.first_read is None:
+            path, line = self._ownership.here().node.path, model_line(traceback.extract_stack())
+            self.first_read = Read(what, path, line, deferred)
+        raise NeedsValues
+
+
+def is_abstract(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, Weightless | compat.FakeTensor)
+
+
+def model_line(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line that is neither PyTorch's nor ours."""
+    for frame in reversed(stack):
+        if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<frozen")):
+            return f"{frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else "")
+    return "an unknown line"

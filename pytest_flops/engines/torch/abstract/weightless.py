@@ -1,0 +1,109 @@
+"""Tensors with a shape and no memory, which report a real device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.forms import Form
+from pytest_flops.engines.torch.meters.storages import Backed, Storage
+from pytest_flops.model.peak import MemoryKind
+
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+class HasNoValues(FlopsError):
+    """A weightless tensor was used where no count could answer for it."""
+
+    def __init__(self, use: str) -> None:
+        super().__init__(
+            f"{use} was given a weightless tensor, which pytest_flops.count made and which has no "
+            "values. The model kept it somewhere that the count could not restore, such as a "
+            "global, or passed it to another thread. Clear that, or count with "
+            ".using(execute='always')."
+        )
+        self.use = use
+
+
+def weightless(form: Form, storage: Storage) -> Weightless:
+    tensor: Weightless = compat.make_wrapper(
+        Weightless, form.shape, form.stride, 0, None, form.dtype, torch.strided, form.device
+    )
+    compat.refuse_data_pointer(tensor)  # C++ code gets an error, and not a null pointer
+    tensor.form = form
+    tensor.backing = storage
+    return tensor
+
+
+class Weightless(Backed):
+    """Stands for a weight, or for anything computed from one. `weightless` makes these."""
+
+    form: Form
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: object, types: object, args: Sequence[Weightless] = (), kwargs: object = None
+    ) -> object:
+        """During a count, its dispatch mode answers before this is asked."""
+        if func is compat.SHALLOW_COPY_PROBE:  # asked by `become`
+            return True
+        if func in _ALIASES:
+            return weightless(args[0].form, args[0].backing)
+        raise HasNoValues(str(func))
+
+    def become(self, form: Form, storage: Storage) -> None:
+        compat.TENSOR_DATA.__set__(self, weightless(form, storage))
+        self.form, self.backing = form, storage
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        memory = _WeightlessStorage(self.backing.nbytes, device="meta")
+        memory.backing = self.backing
+        return memory
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Weightless(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __deepcopy__(self, memo: object) -> Weightless:
+        copy = weightless(self.form, self.backing)
+        copy.requires_grad_(self.requires_grad).__dict__.update(self.__dict__)
+        return copy
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise HasNoValues("pickle")
+
+
+class _ParameterFlag:
+    """`nn.Parameter(tensor)` sets this, as FSDP does for each weight that it has gathered."""
+
+    def __get__(self, tensor: Weightless, owner: type) -> object:
+        return vars(tensor).get(compat.PARAMETER_FLAG, False)
+
+    def __set__(self, tensor: Weightless, is_parameter: bool) -> None:
+        vars(tensor)[compat.PARAMETER_FLAG] = is_parameter
+        tensor.backing.classify(MemoryKind.WEIGHTS)
+
+
+setattr(Weightless, compat.PARAMETER_FLAG, _ParameterFlag())
+
+
+class _WeightlessStorage(torch.UntypedStorage):
+    """Has a size, which FSDP changes to free a gathered weight, and no address."""
+
+    backing: Storage
+
+    def resize_(self, size: int) -> _WeightlessStorage:
+        self.backing.resize(size)
+        super().resize_(size)
+        return self
+
+    def data_ptr(self) -> NoReturn:
+        raise HasNoValues("data_ptr()")

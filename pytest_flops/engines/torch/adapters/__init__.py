@@ -1,0 +1,1 @@
+"""What each library of modules does differently, one library to a file."""

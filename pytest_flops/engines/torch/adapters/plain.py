@@ -1,0 +1,39 @@
+"""`torch.nn.Module` itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch.nn.utils import parametrize
+
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.adapters.protocol import Child, Weight
+
+
+class Plain:
+    """Any module. The other adapters change only what their library does."""
+
+    def accepts(self, module: torch.nn.Module) -> bool:
+        return True
+
+    def kind(self, module: torch.nn.Module) -> str:
+        cls = type(module)
+        if "parametrizations" in compat.child_names(module):
+            cls = parametrize.type_before_parametrizations(module)
+        sharded = compat.loaded("torch.distributed.fsdp", "FSDPModule")
+        if sharded in cls.__bases__ and len(cls.__bases__) == 2:  # made by `fully_shard`
+            cls = cls.__bases__[1]
+        return cls.__name__
+
+    def children(self, module: torch.nn.Module) -> Iterable[Child]:
+        return [Child(name, child) for name, child in compat.children_of(module)]
+
+    def weights(self, module: torch.nn.Module) -> Iterable[Weight]:
+        for parameter in compat.own_parameters(module):
+            yield Weight(parameter, True)
+        for buffer in compat.own_buffers(module):
+            yield Weight(buffer, False)
+        for held in vars(module).values():
+            if isinstance(held, torch.Tensor) and held.requires_grad and held.grad_fn is None:
+                yield Weight(held, True)

@@ -1,0 +1,162 @@
+"""Counting with as little arithmetic as the model allows, and starting again when it needs more."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import traceback
+from collections.abc import Callable, Iterator
+
+import torch
+
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.engines.shared import patching
+from pytest_flops.engines.torch import activity
+from pytest_flops.engines.torch.abstract.values import NeedsValues, Read, model_line
+from pytest_flops.engines.torch.abstract.weightless import HasNoValues
+from pytest_flops.engines.torch.forms import CPU, real_device
+from pytest_flops.engines.torch.isolation import process
+from pytest_flops.engines.torch.module_tree import modules_in
+from pytest_flops.engines.torch.passes import Step
+from pytest_flops.engines.torch.run import Run
+from pytest_flops.engines.torch.settings import RAISED, USUAL, Settings
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree, Uncounted
+
+_log = logging.getLogger("pytest_flops")
+
+# C++ raises a plain RuntimeError for each of these, so only the text tells them apart.
+_NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer")
+# A meta kernel may lay its result out otherwise than the real one, so only a real run can tell.
+_OTHER_LAYOUT = "view size is not compatible"
+
+
+def count(
+    model: object, args: tuple[object, ...], kwargs: dict[str, object], options: Options
+) -> Tree:
+    __tracebackhide__ = True
+    limits = None if options.execute == "always" else USUAL
+    settings = Settings(options, _device_of(model), limits, options.execute == "sample")
+    earlier: list[Uncounted] = []
+    has_read = False
+    while True:
+        run = Run(model, settings)
+        _attempt(run, model, args, kwargs)
+        read = run.context.values.first_read
+        if read is None:
+            for item in earlier:  # a cache may keep the model from doing it twice
+                run.tree.cannot_count(item)
+            run.tree.reads_values = settings.executes and has_read
+            return run.close()
+        has_read = True
+        earlier += [item for item in run.tree.uncounted if item.hidden]
+        settings = _with_more_values(run, read)
+
+
+def _with_more_values(run: Run, read: Read) -> Settings:
+    __tracebackhide__ = True
+    settings = run.context.settings
+    if read.deferred and settings.limits == USUAL:
+        _log.debug("Starting the count again, with larger real tensors: %s", read)
+        return dataclasses.replace(settings, limits=RAISED)
+    if settings.options.execute == "never" or run.context.values.has_abstract or settings.executes:
+        raise FlopsError(_cannot_execute(run, read))
+    _log.debug("Starting the count again, and executing the model: %s", read)
+    return dataclasses.replace(settings, limits=None, samples=False)
+
+
+def _cannot_execute(run: Run, read: Read) -> str:
+    settings, remedies = run.context.settings, []
+    if run.context.values.has_abstract or settings.executes:
+        remedies.append("use real weights and inputs instead of abstract ones on the meta device")
+    if settings.options.execute == "never":
+        remedies.append("replace execute='never' with execute='auto'")
+    lines = [f"The model cannot be counted from shapes alone: {read}"]
+    if abstract := run.context.substitutes.abstract_arguments:
+        lines.append(
+            f"If that value comes from the argument {' or '.join(abstract)}, which has no values, "
+            "give it some with spec(..., fill=1)."
+        )
+    if not settings.samples and not settings.executes:
+        lines.append("To draw random numbers for it, count with .using(execute='sample').")
+    lines.append(
+        f"To let it run, {' and '.join(remedies)}. Or declare that module's cost and outputs with "
+        "pytest_flops.register_cost."
+    )
+    return "\n".join(lines)
+
+
+def _attempt(run: Run, model: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """Whatever the model does to itself, its arguments or the random state is undone."""
+    __tracebackhide__ = True
+    context = run.context
+    with patching.exclusive() as patches:
+        patches.enter_context(activity.paused())
+        process.isolate(patches, context.settings)
+        patches.callback(lambda: run.tree.notes.extend(context.substitutes.restore()))
+        patches.callback(context.journal.undo)
+        try:
+            Step(run, model).take(args, kwargs)
+        except (NeedsValues, Exception) as error:  # TorchScript changes an exception's type
+            if context.values.first_read is None and (what := _wanted_memory(run, error)):
+                line = model_line(traceback.extract_tb(error.__traceback__))
+                context.values.first_read = Read(what, "", line, deferred=False)
+            if context.values.first_read is None:
+                raise
+
+
+def _wanted_memory(run: Run, error: BaseException) -> str | None:
+    """What failed, if it would not have on real tensors."""
+    settings = run.context.settings
+    can_run = settings.options.execute != "never" and not run.context.values.has_abstract
+    if settings.executes:
+        return None
+    if isinstance(error, HasNoValues):
+        return error.use
+    symptoms = (*_NO_MEMORY, _OTHER_LAYOUT) if can_run else _NO_MEMORY
+    is_symptom = isinstance(error, RuntimeError | ValueError) and any(
+        t in str(error) for t in symptoms
+    )
+    return "code outside PyTorch" if is_symptom else None
+
+
+def _device_of(model: object) -> torch.device:
+    weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    return CPU if weight is None else real_device(weight.device)
+
+
+@contextlib.contextmanager
+def watch(model: object, options: Options) -> Iterator[Tree]:
+    """The tree is complete once the block ends."""
+    if activity.is_counting():
+        raise FlopsError("watch cannot start inside another watch or count. End that one first.")
+    run = Run(model, Settings(options, _device_of(model), limits=None, is_watching=True))
+    for path, module in modules_in(model).items():
+        run.modules.add(module, path)
+    with patching.exclusive(), run.following(), patching.shared():
+        yield run.tree
+    run.tree.has_backward = options.backward and run.context.meters.ownership.saw_backward
+    run.tree.arguments = run.tree.root.inputs
+    run.close()
+
+
+def ambient_state() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """A way to count again later, under the gradient mode that holds now."""
+    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    casts = {
+        device: torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+        if torch.is_autocast_enabled(device)
+    }
+
+    @contextlib.contextmanager
+    def as_now() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            for device, dtype in casts.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            yield
+
+    return as_now

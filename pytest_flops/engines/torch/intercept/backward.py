@@ -1,0 +1,68 @@
+"""Following backward passes and optimizer steps, which tell what each storage is for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.model.operation import Phase
+from pytest_flops.model.peak import MemoryKind
+
+
+class BackwardPasses:
+    """Shows the meters where a backward pass begins and ends."""
+
+    def __init__(self, context: Context, leaves: list[torch.Tensor]) -> None:
+        """`leaves` is where the running pass lists the tensors that get a `.grad`."""
+        self._context = context
+        self._meters = context.meters
+        self._leaves = leaves
+
+    def install(self, patches: Patches) -> None:
+        compat.wrap_recomputation(patches, self._as_recomputation)
+        compat.wrap_backward_passes(patches, self._on_backward)
+        patches.callback(register_optimizer_step_post_hook(self._on_step).remove)
+
+    def _as_recomputation(self, function: Callable[..., object]) -> Callable[..., object]:
+        is_ours = self._meters.activity.is_on
+        return self._meters.ownership.as_recomputation(function) if is_ours else function
+
+    def _on_backward(
+        self,
+        original: Callable[..., object],
+        roots: object,
+        seeds: object,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        __tracebackhide__ = True
+        meters = self._meters
+        if not meters.activity.is_on:
+            return original(roots, seeds, *args, **kwargs)
+        is_step = (
+            meters.ownership.here().gradient_phase is Phase.BACKWARD and compat.graph_task() < 0
+        )
+        if not is_step or meters.activations.is_reading:
+            return original(roots, seeds, *args, **kwargs)
+        meters.activations.begin(storage.block for storage in meters.storages.under(seeds))
+        try:
+            result = original(roots, seeds, *args, **kwargs)
+        finally:
+            meters.storages.settle()
+        gradients = [leaf.grad for leaf in self._leaves]
+        self._leaves.clear()
+        meters.storages.classify([gradients, result], MemoryKind.GRADIENTS)
+        if self._context.settings.is_watching:  # a count first lets go of the outputs
+            meters.activations.end()
+        return result
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        if self._meters.activity.is_on:
+            state = list(optimizer.state.values())
+            self._meters.storages.classify(state, MemoryKind.OPTIMIZER_STATE)

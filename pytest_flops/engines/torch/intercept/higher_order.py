@@ -1,0 +1,156 @@
+"""Operators that take functions: `cond`, the loops and `flex_attention`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pytest_flops.common import nest
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.forms import Form
+from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.meters.recorder import total_flops
+from pytest_flops.engines.torch.rules.attention import attention
+from pytest_flops.engines.torch.rules.registry import Saved
+from pytest_flops.model.operation import Work
+
+_Tensors = Sequence[torch.Tensor]
+_Body = Callable[..., _Tensors]
+
+
+class HigherOrder:
+    """Runs their functions as plain Python, so that each operator inside is seen."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._meters = context.meters
+
+    def install(self, patches: Patches) -> None:
+        compat.allow_flex_attention_anywhere(patches)
+        for module, cls, handler in (
+            ("cond", "CondOp", self._cond),
+            ("while_loop", "WhileLoopOp", _while_loop),
+            ("map", "MapImpl", _map),
+            ("scan", "ScanOp", _scan),
+            ("flex_attention", "FlexAttentionHOP", self._flex_attention),
+        ):
+            around = functools.partial(self._if_counting, handler)
+            patches.wrap(compat.higher_order(module, cls), "__call__", around)
+
+    def _if_counting(
+        self,
+        handler: Callable[..., object],
+        original: Callable[..., object],
+        op: object,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if self._meters.activity.is_on:
+            return handler(*args, **kwargs)
+        return original(op, *args, **kwargs)
+
+    def _cond(
+        self, predicate: object, if_true: _Body, if_false: _Body, operands: _Tensors
+    ) -> object:
+        """Both branches run, and the dearer one is charged and gets the gradient."""
+        if self._context.settings.is_watching or not isinstance(predicate, torch.Tensor):
+            return (if_true if predicate else if_false)(*operands)
+        records, results = [], []
+        for branch in (if_true, if_false):
+            with self._meters.recorder.holding() as held:
+                results.append(branch(*operands))
+            records.append(held)
+        dearer = int(total_flops(records[1]) > total_flops(records[0]))
+        self._meters.recorder.release(records[dearer])
+        cheaper = nest.leaves(results[1 - dearer], torch.Tensor)
+        takes_dearer = predicate.reshape(()).bool() ^ bool(dearer)
+
+        def choose(result: torch.Tensor) -> torch.Tensor:
+            other = next(cheaper).detach()
+            return (
+                torch.where(takes_dearer, result, other) if other.shape == result.shape else result
+            )
+
+        return nest.mapped(choose, results[dearer], torch.Tensor)
+
+    def _flex_attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        score_mod: Callable[..., torch.Tensor],
+        block_mask: Sequence[Any],
+        *rest: object,
+    ) -> object:
+        batch, heads, queries, _ = query.shape
+        pairs = self._context.masks.pairs_under_function(query, key.shape[-2], block_mask[-1])
+        with self._meters.recorder.holding() as records:
+            bias = _one_score(score_mod, query)
+        cost = attention(pairs, query, key, value, bias)
+        cost = dataclasses.replace(
+            cost,
+            forward=cost.forward.plus(Work(other=pairs * total_flops(records))),
+            saved=Saved([query, key, value], [0, 1]),
+        )
+        run: Callable[[], object]
+        math = compat.higher_order("flex_attention", "math_attention")
+        if self._context.settings.executes:
+            run = functools.partial(math, query, key, value, score_mod, block_mask, *rest)
+        else:
+            output = Form.dense((batch, heads, queries, value.shape[-1]), query.dtype, query.device)
+            statistic = Form.dense((batch, heads, queries), torch.float32, query.device)
+            forms = (output, *[statistic] * compat.flex_attention_statistics())
+            run = functools.partial(self._context.stand_ins.call, forms, cost.operands)
+        return self._meters.fused.run("flex_attention", cost, [query, key, value], run, None, False)
+
+
+def _while_loop(
+    keep_going: Callable[..., object],
+    body: _Body,
+    carried: _Tensors,
+    constants: _Tensors,
+    **options: object,
+) -> _Tensors:
+    while keep_going(*carried, *constants):
+        carried = body(*carried, *constants)
+    return tuple(carried)
+
+
+def _steps(sequences: _Tensors) -> Iterator[_Tensors]:
+    return zip(*(sequence.unbind() for sequence in sequences), strict=True)
+
+
+def _stacked(rows: list[_Tensors]) -> list[torch.Tensor | None]:
+    columns = zip(*rows, strict=True)
+    return [None if column[0] is None else torch.stack(column) for column in columns]
+
+
+def _map(body: _Body, sequences: _Tensors, constants: _Tensors) -> object:
+    return _stacked([body(*step, *constants) for step in _steps(sequences)])
+
+
+def _scan(
+    body: _Body,
+    carried: _Tensors,
+    sequences: _Tensors,
+    additional_inputs: _Tensors,
+    **options: object,
+) -> object:
+    rows = []
+    for step in _steps(sequences):
+        results = body(*carried, *step, *additional_inputs)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return [*carried, *_stacked(rows)]
+
+
+def _one_score(score_mod: Callable[..., torch.Tensor], query: torch.Tensor) -> torch.Tensor:
+    """Shows what `score_mod` costs for each pair, and links the weights that it uses."""
+    index = torch.zeros(1, dtype=torch.int32, device=query.device)
+    return score_mod(torch.zeros(1, device=query.device), index, index, index, index)

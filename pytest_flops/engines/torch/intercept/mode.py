@@ -1,0 +1,216 @@
+"""The dispatch mode that sees every operator, and runs it or makes up its result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.abstract import known_indices
+from pytest_flops.engines.torch.abstract.planner import FACTORIES, Operand, Output, Plan
+from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
+from pytest_flops.engines.torch.forms import CPU, tensors_in
+from pytest_flops.engines.torch.intercept.composites import Composites
+from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.intercept.declared_calls import Declared
+from pytest_flops.engines.torch.meters.operators import OperatorMeter
+from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.rules.operators import Operator, operator_of
+
+Args = Sequence[object]
+Kwargs = dict[str, object]
+Handler = Callable[[Operator, Frame, Args, Kwargs], object]
+
+
+class CountingMode(compat.DispatchMode):
+    """Decides what becomes of each call, and shows it to the meters."""
+
+    def __init__(self, context: Context, declared: Declared, composites: Composites) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._context = context
+        self._declared = declared
+        self._composites = composites
+        self._planner = context.planner
+        self._ownership = context.meters.ownership
+        self._storages = context.meters.storages
+        self._recorder = context.meters.recorder
+        self._meter = OperatorMeter(context.meters, context.masks)
+        self._handlers: dict[int, tuple[Operator, Handler]] = {}
+        # Each is asked once for each operator, and may take its calls over.
+        self.extensions: list[Callable[[Operator], Handler | None]] = []
+
+    def __torch_dispatch__(
+        self, func: object, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        __tracebackhide__ = True
+        if types and (len(types) > 1 or types[0] is not Weightless) and _has_foreign(types):
+            return NotImplemented  # that subclass unwraps itself, and we see what it runs
+        operator, handler = self._handlers.get(id(func)) or self._learn(func)
+        return handler(operator, self._ownership.of_operator(args), args, kwargs or {})
+
+    def _learn(self, func: object) -> tuple[Operator, Handler]:
+        operator = operator_of(func)
+        handler: Handler | None = None
+        if operator.qualified_name not in self._declared.operators:
+            handler = next(filter(None, (ask(operator) for ask in self.extensions)), None)
+        if operator.func.namespace == "prim":  # a fake tensor's device, and the like
+            handler = _unseen
+        is_special = (
+            operator.is_composite
+            or self._composites.handles(operator.func)
+            or operator.reads_values
+            or operator.name in ("_linalg_check_errors", "_nested_tensor_from_mask")
+            or operator.name in known_indices.HANDLERS
+            or operator.qualified_name in self._declared.operators
+        )
+        handler = handler or (self._dispatch_special if is_special else self.dispatch)
+        self._handlers[id(func)] = operator, handler
+        return operator, handler
+
+    def _dispatch_special(
+        self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs
+    ) -> object:
+        __tracebackhide__ = True
+        context, func = self._context, operator.func
+        if (rule := self._declared.for_operator(operator.qualified_name)) is not None:
+            with self:
+                return self._declared.call(rule, func, args, kwargs)
+        # Inference mode skips autograd, where composite operators are taken apart.
+        if operator.is_composite and not _has_nested_kernel(operator, args):
+            with self:
+                run = functools.partial(compat.decompose, func)
+                return self._composites.call(func, run, *args, **kwargs)
+        if self._composites.handles(func) and not (operator.is_composite or frame.muted):
+            with self:
+                return self._composites.call(func, func, *args, **kwargs)
+        has_placeholders = context.substitutes.has_specs or not context.settings.executes
+        if operator.name == "_linalg_check_errors" and has_placeholders:
+            return None  # a matrix of zeros is singular, and that is no fault of the model
+        if operator.name == "_nested_tensor_from_mask":
+            context.masks.padded_length = tensors_in(args)[0].shape[1]
+        if operator.reads_values:
+            self._meter.note_host_read(operator, frame, args, kwargs)
+        if self._planner is not None and operator.name in known_indices.HANDLERS:
+            args, result = known_indices.HANDLERS[operator.name](context.values, *args)
+            if result is not None:
+                return result
+        return self.dispatch(operator, frame, args, kwargs)
+
+    def dispatch(self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
+        """What becomes of an ordinary operator."""
+        __tracebackhide__ = True
+        if self._planner is None:
+            return self._run(operator, frame, args, kwargs, tensors_in((args, kwargs)))
+        if kwargs and getattr(kwargs.get("device"), "type", None) == "meta":
+            kwargs = {**kwargs, "device": CPU}  # taken from a weight that is on the meta device
+        plan, tensors = self._planner.plan(operator, args, kwargs)
+        if plan.runs:
+            args = self._planner.real_arguments(operator, args)
+            return self._run(operator, frame, args, kwargs, tensors)
+        if plan.needs_values:
+            return self._run_on_samples(operator, frame, args, kwargs, plan)
+        if operator.is_view and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # a view shares its base's version counter
+                result = self._build(plan.result, tensors, frame, True)
+        elif plan.view is not None:  # half of a model's operators
+            result = weightless(plan.view, self._storages.of(tensors[0]))
+        else:
+            is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
+            if plan.written:
+                self._skip_writes(plan, tensors, is_derived)
+            result = self._build(plan.result, tensors, frame, is_derived)
+        if plan.operation is None:
+            self._meter.charge(operator, frame, args, kwargs, result)
+        else:
+            self._meter.record(plan.operation, frame)
+        sampler = self._context.sampler
+        return result if sampler is None else sampler.decide(operator, args, kwargs, result)
+
+    def _build(
+        self, result: object, tensors: list[torch.Tensor], frame: Frame, is_derived: bool
+    ) -> object:
+        if type(result) is Output:
+            if result.base is None:
+                return weightless(result.form, self._storages.new(result.nbytes, frame, is_derived))
+            return weightless(result.form, self._storages.of(tensors[result.base]))
+        if type(result) is Operand:
+            return tensors[result.position]
+        if isinstance(result, tuple | list):
+            parts = [self._build(part, tensors, frame, is_derived) for part in result]
+            return parts if type(result) is list else tuple(parts)
+        return result
+
+    def _skip_writes(self, plan: Plan, tensors: list[torch.Tensor], is_derived: bool) -> None:
+        for position, form in plan.written:
+            tensor = tensors[position]
+            storage = self._storages.of(tensor)
+            storage.is_derived |= is_derived
+            if isinstance(tensor, Weightless):
+                if tensor.form is not form:
+                    tensor.become(form, storage)
+            elif not tensor.is_meta:
+                if tensor.shape != form.shape:  # an out= argument
+                    tensor.resize_(form.shape)
+                self._context.values.mark_stale(tensor, form.deferred)
+            if storage.nbytes < form.nbytes:
+                storage.resize(form.nbytes)
+
+    def _run_on_samples(
+        self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs, plan: Plan
+    ) -> object:
+        __tracebackhide__ = True
+        sampler = self._context.sampler
+        if sampler is None or operator.written:
+            self._context.values.require(operator.qualified_name, plan.deferred)
+        args, kwargs = sampler.read((args, kwargs), operator.qualified_name)
+        return self._run(operator, frame, args, kwargs, tensors_in((args, kwargs)))
+
+    def _run(
+        self,
+        operator: Operator,
+        frame: Frame,
+        args: Args,
+        kwargs: Kwargs,
+        tensors: list[torch.Tensor],
+    ) -> object:
+        __tracebackhide__ = True
+        is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
+        if operator.written and not operator.is_view:
+            for tensor in operator.written_tensors(args, kwargs):
+                self._context.journal.before_write(tensor, self._storages)
+                for storage in self._storages.under(tensor):
+                    storage.is_derived |= is_derived
+        try:
+            result = operator.func(*args, **kwargs)
+        except NotImplementedError as error:
+            if not operator.is_builtin:
+                error.add_note(
+                    f"If {operator.qualified_name} cannot run here, declare its cost and outputs "
+                    "with pytest_flops.register_cost."
+                )
+            raise
+        self._storages.adopt(result, frame, is_derived)
+        self._meter.charge(operator, frame, args, kwargs, result)
+        return result
+
+
+def _unseen(operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
+    return operator.func(*args, **kwargs)
+
+
+def _has_foreign(types: Sequence[Any]) -> bool:
+    return any(
+        cls not in (Weightless, compat.FakeTensor)
+        and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        for cls in types
+    )
+
+
+def _has_nested_kernel(operator: Operator, args: Args) -> bool:
+    return any(tensor.is_nested for tensor in tensors_in(args)) and (
+        compat.has_kernel(operator.func, "NestedTensorCPU")
+        or compat.has_kernel(operator.func, "CompositeImplicitAutogradNestedTensor")
+    )

@@ -1,0 +1,1 @@
+"""Leaving a model, its arguments and the process as they were."""

@@ -1,0 +1,41 @@
+"""The process-wide state that a count fixes for itself, and puts back afterwards."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from pytest_flops.engines.shared import patching, randomness
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch.forms import CPU
+from pytest_flops.engines.torch.settings import USUAL, Settings
+
+
+def isolate(patches: Patches, settings: Settings) -> None:
+    """For `count`, whose figures must not depend on what ran before it."""
+    if settings.limits == USUAL:  # so no real tensor is large
+        patches.enter_context(patching.collector_paused())
+    patches.enter_context(randomness.seeded())
+    # Not torch.manual_seed, which would also seed accelerators that we have not saved.
+    on_gpu = torch.cuda.default_generators if settings.device.type == "cuda" else ()
+    for generator in (torch.default_generator, *on_gpu):
+        patches.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(randomness.SEED)
+    # The fast paths hide the children's calls, and only real tensors can take them.
+    fast_path = torch.backends.mha
+    patches.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+    fast_path.set_fastpath_enabled(False)
+    if torch.get_default_device().type == "meta":
+        patches.enter_context(CPU)
+    patches.callback(torch.clear_autocast_cache)
+
+
+def run_eagerly(patches: Patches) -> None:
+    """Every operator must pass through Python, in this thread."""
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.enter_context(torch.autograd.set_multithreading_enabled(False))
+    patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+    # Following a module's call adds frames to the three that PyTorch takes for it.
+    patches.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+    sys.setrecursionlimit(3 * sys.getrecursionlimit())

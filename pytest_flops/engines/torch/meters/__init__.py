@@ -1,0 +1,1 @@
+"""What feeds the shared meters from PyTorch: operations, storages and saved activations."""

@@ -1,0 +1,179 @@
+"""Who owns the operation that is running, and in which pass.
+
+Autograd numbers its nodes in the order that it makes them. The owner is recorded from each number
+on, and a backward operation looks up the number of the node that runs it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+import torch
+
+from pytest_flops.common import nest
+from pytest_flops.engines.torch import compat
+from pytest_flops.model.operation import Phase
+from pytest_flops.model.tree import Node
+
+
+@dataclass(slots=True, eq=False)
+class Frame:
+    """Where an operation stands, and how much of it counts."""
+
+    node: Node
+    phase: Phase
+    gradient_phase: Phase  # of a backward pass that starts here
+    task: int  # the backward pass that it is in, or -1
+    muted: bool = False  # its work and traffic are not counted
+    hidden: bool = False  # nor is the memory that it allocates
+    aside: bool = False  # nor anything else: it belongs to `setup` or `loss`
+    region: Region | None = None
+    module: object = None
+
+
+class _Changes(TypedDict, total=False):
+    """The fields of a Frame that a block may change."""
+
+    node: Node
+    phase: Phase
+    gradient_phase: Phase
+    muted: bool
+    hidden: bool
+    aside: bool
+    region: Region | None
+
+
+@dataclass(eq=False)
+class Region:
+    """A call that is charged as a whole: once now, and once in each backward pass through it."""
+
+    op: str
+    outside: Frame
+    is_declared: bool
+    on_backward: Callable[[Phase], None] = lambda phase: None
+    charged_in: int = -1
+    # Under a selective checkpoint, whether a product has really run. Otherwise None.
+    has_run: bool | None = None
+
+
+class Ownership:
+    """The stack of running modules, and the owner of every autograd node."""
+
+    def __init__(
+        self, root: Node, gradient_phase: Phase, on_gradient: Callable[[torch.Tensor], None]
+    ) -> None:
+        """`on_gradient` is told of each leaf before its `.grad` changes."""
+        self._on_gradient = on_gradient
+        self._stack = [Frame(root, Phase.FORWARD, gradient_phase, compat.graph_task())]
+        self._marked = self._stack[0]
+        self._starts = [0]
+        self._owners = [self._marked]
+        self._last: tuple[object, Frame] = None, self._marked
+        self.saw_backward = False
+
+    @property
+    def running_module(self) -> object:
+        return self._stack[-1].module
+
+    def here(self) -> Frame:
+        top = self._stack[-1]
+        task = compat.graph_task()
+        return top if task == top.task else self._in_backward(top, task)
+
+    def of_operator(self, args: object) -> Frame:
+        """`here`, for an operator whose autograd node has just been made."""
+        top = self._stack[-1]
+        task = compat.graph_task()
+        frame = top if task == top.task else self._in_backward(top, task)
+        if frame is not self._marked and makes_node(args):
+            # A node that a backward pass makes belongs where that pass is.
+            owner = frame.region.outside if frame.region and frame is not top else frame
+            self.mark(owner, compat.next_sequence_number() - 1)
+        return frame
+
+    def _in_backward(self, top: Frame, task: int) -> Frame:
+        node, phase = compat.running_node(), top.gradient_phase
+        self.saw_backward |= phase is Phase.BACKWARD
+        if node is None:
+            return Frame(top.node, phase, phase, task, top.muted, top.hidden, top.aside)
+        if type(node) is compat.ACCUMULATE_GRAD:
+            self._on_gradient(compat.accumulated_leaf(node))
+            # Its work depends on the old `.grad`s.
+            return Frame(top.node, phase, phase, task, True, top.hidden, top.aside)
+        if isinstance(node, compat.PYTHON_NODE) and torch.is_grad_enabled():
+            phase = _redone(phase)  # a reentrant checkpoint
+        number = compat.sequence_number(node)
+        if self._last[0] == (number, task, phase):
+            return self._last[1]
+        origin = self._owners[bisect.bisect_right(self._starts, number) - 1]
+        region = origin.region
+        if region is not None and not top.muted and region.charged_in != task:
+            region.charged_in = task
+            region.on_backward(top.gradient_phase)
+        muted, hidden = origin.muted or top.muted, origin.hidden or top.hidden
+        frame = Frame(
+            origin.node, phase, phase, task, muted, hidden, origin.aside or top.aside, region
+        )
+        self._last = (number, task, phase), frame
+        return frame
+
+    def mark(self, owner: Frame, start: int) -> None:
+        """Autograd's nodes belong to `owner` from number `start` on."""
+        self._starts.append(max(start, self._starts[-1]))
+        self._owners.append(owner)
+        self._marked = owner
+
+    def push(self, frame: Frame) -> None:
+        self._stack.append(frame)
+        self.mark(frame, compat.next_sequence_number())
+
+    def pop(self) -> None:
+        self._stack.pop()
+        self.mark(self._stack[-1], compat.next_sequence_number())
+
+    def enter_module(self, outer: Frame, module: object, node: Node | None) -> None:
+        """A module without a node belongs to its caller."""
+        phase = _redone(outer.phase)
+        flags = outer.muted, outer.hidden, outer.aside
+        self.push(Frame(node or outer.node, phase, phase, outer.task, *flags, outer.region, module))
+
+    @contextlib.contextmanager
+    def changed(self, **changes: Unpack[_Changes]) -> Iterator[None]:
+        self.push(dataclasses.replace(self.here(), **changes))
+        try:
+            yield
+        finally:
+            self.pop()
+
+    def as_recomputation(self, function: Callable[..., object]) -> Callable[..., object]:
+        """`function`, owned by today's owner whenever a backward pass calls it."""
+        owner = self.here()
+
+        def recompute(*args: object, **kwargs: object) -> object:
+            phase = _redone(self._stack[-1].gradient_phase)
+            with self.changed(
+                node=owner.node,
+                phase=phase,
+                gradient_phase=phase,
+                muted=owner.muted,
+                hidden=owner.hidden,
+                region=None,
+            ):
+                return function(*args, **kwargs)
+
+        return recompute
+
+
+def makes_node(operands: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in nest.leaves(operands, torch.Tensor)
+    )
+
+
+def _redone(phase: Phase) -> Phase:
+    return Phase.RECOMPUTE if phase is Phase.BACKWARD else phase

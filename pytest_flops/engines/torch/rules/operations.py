@@ -1,0 +1,69 @@
+"""The record of a call, which the meters read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from pytest_flops.engines.torch.forms import bytes_of, spec_of, tensors_in
+from pytest_flops.engines.torch.rules.operators import Operator
+from pytest_flops.engines.torch.rules.registry import Call, is_inexact
+from pytest_flops.model.operation import Operation, Work
+from pytest_flops.model.spec import dtype_name, widest
+
+_NO_TRAFFIC = frozenset({"_unsafe_view", "lift_fresh", "_local_scalar_dense", "resize", "set"})
+_ALLOCATIONS = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+
+
+def operation_of(operator: Operator, call: Call, work: Work) -> Operation:
+    operands, results = tensors_in((call.args, call.kwargs)), tensors_in(call.result)
+    is_still = operator.is_view or operator.name in _NO_TRAFFIC | _ALLOCATIONS
+    moved = 0 if is_still else sum(map(touched_bytes, operands + results))
+    return record(operator.name, operands, results, work, moved)
+
+
+def fused_operation(
+    name: str,
+    operands: list[torch.Tensor],
+    results: list[torch.Tensor],
+    work: Work,
+) -> Operation:
+    """A call that is charged whole reads its operands and writes its results, once each."""
+    return record(name, operands, results, work, sum(map(touched_bytes, operands + results)))
+
+
+def fused_gradient(forward: Operation, gradient_bytes: int, work: Work) -> Operation:
+    """It reads what the call read and wrote, and the results' gradients. It writes gradients."""
+    moved = forward.moved_bytes + sum(result.nbytes for result in forward.results) + gradient_bytes
+    return Operation(
+        forward.name, forward.results, forward.operands, work, None, forward.product_dtype, moved
+    )
+
+
+def record(
+    name: str, operands: list[torch.Tensor], results: list[torch.Tensor], work: Work, moved: int
+) -> Operation:
+    return Operation(
+        name,
+        tuple(map(spec_of, operands)),
+        tuple(map(spec_of, results)),
+        work,
+        product_dtype=_product_dtype(operands),
+        moved_bytes=moved,
+    )
+
+
+def touched_bytes(tensor: torch.Tensor) -> int:
+    return bytes_of(tensor)
+
+
+def _product_dtype(operands: Iterable[torch.Tensor]) -> str:
+    factors = [tensor for tensor in operands if is_inexact(tensor)] or operands
+    return widest(_name(tensor.dtype) for tensor in factors)
+
+
+_name = functools.cache(dtype_name)

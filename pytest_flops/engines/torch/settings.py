@@ -1,0 +1,37 @@
+"""How one pass over a model treats values. A count may take several passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from pytest_flops.model.options import Options
+
+
+class Limits(NamedTuple):
+    """The bytes up to which tensors that need no weights are really computed."""
+
+    each: int
+    together: int
+
+
+# A count starts with the first, and moves on when the model reads a tensor that was skipped.
+USUAL = Limits(each=1 << 25, together=1 << 27)
+RAISED = Limits(each=1 << 31, together=1 << 31)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fixed for one pass."""
+
+    options: Options
+    device: torch.device  # where specs become tensors
+    limits: Limits | None = USUAL  # None if everything really runs
+    samples: bool = False  # random numbers stand for the computed values that the model reads
+    is_watching: bool = False
+
+    @property
+    def executes(self) -> bool:
+        return self.limits is None
