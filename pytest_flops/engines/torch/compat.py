@@ -31,11 +31,24 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 refuse_data_pointer: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 TENSOR_DATA = _C.TensorBase.data
+TENSOR_IS_CUDA = _C.TensorBase.is_cuda
+PARSE_MOVE = _C._nn._parse_to
+# The true address, whatever a count has patched.
+address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 has_cuda = functools.cache(torch.cuda.is_available)
 SHALLOW_COPY_PROBE = torch.ops.aten._has_compatible_shallow_copy_type.default
 # `isinstance(tensor, nn.Parameter)` is true for a tensor subclass with this attribute.
 PARAMETER_FLAG = "_is_param"
+
+
+def back_with_blank_memory(wrapper: torch.Tensor, nbytes: int) -> None:
+    """After `refuse_data_pointer`, C++'s `const_data_ptr` still gives null. This gives it pages
+    to read, which cost nothing until then."""
+    with _C._DisableTorchDispatch(), torch.no_grad():
+        memory = torch.UntypedStorage(nbytes, device=wrapper.device)
+        wrapper.set_(memory, 0, wrapper.shape, wrapper.stride())
+    refuse_data_pointer(wrapper)
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -112,6 +125,19 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 modes_paused: Callable[[], contextlib.AbstractContextManager[object]]
 modes_paused = _python_dispatch._disable_current_modes
+
+
+functions_paused: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
+def enable_autocast(cast: torch.autocast, is_enabled: bool) -> None:
+    cast._enabled = is_enabled
+
+
+def wrap_input_casts(patches: Patches, around: Callable[..., object]) -> None:
+    """The casts of `custom_fwd` will go through `around(original, value, device_type, dtype)`."""
+    patches.wrap(torch.amp.autocast_mode, "_cast", around)
 
 
 def is_selective_checkpoint() -> bool:
@@ -335,6 +361,16 @@ def graph_constants(module: Any) -> list[torch.Tensor]:
     nodes = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
     values = (node.output().toIValue() for node in nodes)
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def node_kinds(script: Any) -> Iterator[str]:
+    """Of every node of a scripted method or function, and of those that it calls."""
+    graph = script.inlined_graph
+    pending = list(graph.nodes())
+    while pending:
+        node = pending.pop()
+        yield node.kind()
+        pending += (inner for block in node.blocks() for inner in block.nodes())
 
 
 def unpacked(packed: Any) -> object:

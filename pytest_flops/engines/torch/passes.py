@@ -104,6 +104,7 @@ class Step:
                 "Count a function that takes them all, such as lambda x: list(model(x))."
             )
         tree.root.calls, tree.root.inputs, tree.root.outputs = 1, inputs, specs_in(output)
+        self._run.escapes.on_output(output)
         tree.result = _as_specs(output)
         for label, has_changed in self._substitutes.change_checks.items():
             if has_changed():

@@ -18,13 +18,17 @@ from pytest_flops.engines.torch.activity import Activity
 from pytest_flops.engines.torch.intercept.backward import BackwardPasses
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.intercept.cuda import Cuda
 from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.intercept.escapes import Escapes
 from pytest_flops.engines.torch.intercept.functions import DeclaredFunction
 from pytest_flops.engines.torch.intercept.higher_order import HigherOrder
+from pytest_flops.engines.torch.intercept.missing_gpu import MissingGpu
 from pytest_flops.engines.torch.intercept.mode import CountingMode
 from pytest_flops.engines.torch.intercept.modules import ModuleCalls
+from pytest_flops.engines.torch.intercept.native import NativeCode
 from pytest_flops.engines.torch.intercept.readers import Readers
+from pytest_flops.engines.torch.intercept.triton import Triton
 from pytest_flops.engines.torch.isolation import process
 from pytest_flops.engines.torch.isolation.journal import Journal
 from pytest_flops.engines.torch.isolation.substitutes import Substitutes
@@ -52,6 +56,7 @@ class Run:
         self._leaves: list[torch.Tensor] = []
         self.context = self._context(settings)
         self.modules = ModuleTree(self.tree, self.context.meters.storages)
+        self.escapes = Escapes(self.context, self.modules.modules)
 
     def _context(self, settings: Settings) -> Context:
         stream, journal, leaves = self._stream, Journal(not settings.is_watching), self._leaves
@@ -86,18 +91,22 @@ class Run:
         context = self.context
         declared = Declared(context)
         composites = Composites(context, declared)
-        mode = CountingMode(context, declared, composites)
+        mode = CountingMode(context, declared, composites, self.escapes)
         functions = context.rules.classes(torch.autograd.Function)
         with Patches() as patches:
             process.run_eagerly(patches)
             for interceptor in (
-                Readers(context, Escapes(context)),
+                Readers(context, self.escapes),
+                self.escapes,
+                Triton(context, declared),
                 composites,
                 HigherOrder(context),
                 BackwardPasses(context, self._leaves),
                 ModuleCalls(context, declared, self.modules, self._model),
                 declared,
                 *(DeclaredFunction(context, declared, rule) for rule in functions),
+                NativeCode(context, self.escapes, self.modules.modules, self._model),
+                Cuda(context) if context.settings.options.device == "cuda" else MissingGpu(context),
             ):
                 interceptor.install(patches)
             with context.meters.activity.switched_on(), mode:

@@ -16,6 +16,7 @@ from pytest_flops.engines.torch.forms import CPU, tensors_in
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.declared_calls import Declared
+from pytest_flops.engines.torch.intercept.escapes import Escapes
 from pytest_flops.engines.torch.meters.operators import OperatorMeter
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
@@ -28,11 +29,14 @@ Handler = Callable[[Operator, Frame, Args, Kwargs], object]
 class CountingMode(compat.DispatchMode):
     """Decides what becomes of each call, and shows it to the meters."""
 
-    def __init__(self, context: Context, declared: Declared, composites: Composites) -> None:
+    def __init__(
+        self, context: Context, declared: Declared, composites: Composites, escapes: Escapes
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._context = context
         self._declared = declared
         self._composites = composites
+        self._escapes = escapes
         self._planner = context.planner
         self._ownership = context.meters.ownership
         self._storages = context.meters.storages
@@ -49,7 +53,11 @@ class CountingMode(compat.DispatchMode):
         if types and (len(types) > 1 or types[0] is not Weightless) and _has_foreign(types):
             return NotImplemented  # that subclass unwraps itself, and we see what it runs
         operator, handler = self._handlers.get(id(func)) or self._learn(func)
-        return handler(operator, self._ownership.of_operator(args), args, kwargs or {})
+        frame, kwargs = self._ownership.of_operator(args), kwargs or {}
+        if self._escapes.is_open:
+            run = functools.partial(handler, operator, frame, args, kwargs)
+            return self._escapes.around_operator(operator, args, kwargs, run)
+        return handler(operator, frame, args, kwargs)
 
     def _learn(self, func: object) -> tuple[Operator, Handler]:
         operator = operator_of(func)

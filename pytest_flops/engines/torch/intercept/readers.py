@@ -46,7 +46,7 @@ class Readers:
         context, how = self._context, name.strip("_")
         if not self._meters.activity.is_on:
             return original(tensor, *args, **kwargs)
-        if name in _COPIES and any(part.is_derived for part in self._meters.storages.under(tensor)):
+        if name in _COPIES and any(part.is_awaited for part in self._meters.storages.under(tensor)):
             self._meters.recorder.record_host_sync(self._meters.ownership.here())
         form = None if context.settings.executes else context.values.form_of(tensor)
         if form is not None:
@@ -55,8 +55,7 @@ class Readers:
             return original(context.sampler.read(tensor, f"{how}()"), *args, **kwargs)
         if isinstance(tensor, Weightless):
             raise HasNoValues(f"{how}()")
-        if name in _ADDRESSES:
-            self._escapes.on_escape(tensor, how)
+        self._escapes.on_escape(tensor, how)
         return original(tensor, *args, **kwargs)
 
     def _set_data(

@@ -56,7 +56,7 @@ class OperatorMeter:
             read = read[1:]
         elif kwargs.get("output_size") is not None:
             read = []
-        if any(storage.is_derived for storage in self._storages.under(read)):
+        if any(storage.is_awaited for storage in self._storages.under(read)):
             self._recorder.record_host_sync(frame)
 
     def record(self, operation: Operation, frame: Frame) -> None:

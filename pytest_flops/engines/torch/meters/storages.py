@@ -26,6 +26,7 @@ class Storage:
         "block",
         "is_derived",
         "is_new",
+        "is_on_host",
         "kind",
         "nbytes",
         "stale",
@@ -36,11 +37,17 @@ class Storage:
         self.nbytes = nbytes
         self.is_derived = is_derived  # its values come from weights or inputs
         self.is_new = is_new  # the count made it
+        self.is_on_host = False  # the model has taken it off an emulated GPU
         self.kind = MemoryKind.TEMPORARIES
         self.block: Block | None = None  # None while it is hidden inside a fused call
         self.anchors: Kept | None = None
         # For real memory that a skipped operation should have written: whether it was deferred.
         self.stale: bool | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the host must wait for the device to read it."""
+        return self.is_derived and not self.is_on_host
 
     def classify(self, kind: MemoryKind) -> None:
         self.kind = kind
