@@ -9,34 +9,34 @@ from torch.utils.checkpoint import checkpoint
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.weightless import Form
+from pytest_flops.engines.torch.abstract.weightless import weightless
+from pytest_flops.engines.torch.forms import CPU, Form
 
 aten = torch.ops.aten
 
 
 def test_wrapper_tensors():
-    tensor = Form.dense((2, 3), torch.float16, torch.device("cpu")).tensor()
-    compat.mark_as_parameter(tensor)
-    tensor.become(Form.dense((4,), torch.float16, tensor.device))
-    assert (tensor.shape, tensor.device.type, isinstance(tensor, nn.Parameter)) == (
-        (4,),
-        "cpu",
-        True,
-    )
+    tensor = weightless(Form.dense((2, 3), torch.float16, CPU), None)
+    vars(tensor)[compat.PARAMETER_FLAG] = True
+    tensor.become(Form.dense((4,), torch.float16, CPU), None)
+    assert (tensor.shape, tensor.device.type) == ((4,), "cpu")
+    assert isinstance(tensor, nn.Parameter)
     assert not torch.overrides.has_torch_function_unary(tensor)
 
 
 def test_storages_and_versions():
     tensor, sparse = torch.ones(4), torch.eye(3).to_sparse()
-    assert (
-        compat.storage_id(tensor[1:]) == compat.storage_id(tensor) != compat.storage_id(tensor + 1)
-    )
-    assert (compat.storage_id(sparse), compat.stored_values(sparse)) == (None, 3)
+    view, whole, other = (t.untyped_storage() for t in (tensor[1:], tensor, tensor + 1))
+    assert compat.storage_id(view) == compat.storage_id(whole) != compat.storage_id(other)
+    assert (compat.has_storage(sparse), compat.stored_values(sparse)) == (False, 3)
     assert compat.write_count(tensor.add_(1)) == 1
-    reserved, number = compat.reserve_storage_id(tensor), compat.storage_id(tensor)
-    del tensor
-    assert reserved.expired()
-    assert number not in [compat.storage_id(torch.ones(4)) for _ in range(50)]
+
+
+def test_an_older_graph_is_found():
+    older = torch.ones(2, requires_grad=True) * 2
+    number = compat.next_sequence_number()
+    assert compat.reaches_node_before([older.sum()], number)
+    assert not compat.reaches_node_before([torch.ones(2, requires_grad=True).sum()], number)
 
 
 def test_modes_see_operators_unless_paused():
@@ -59,7 +59,8 @@ def test_schemas_and_kernels():
     assert compat.schema_of(aten.mm.default).name == "aten::mm"
     assert compat.has_kernel(aten.matmul.default, "CompositeImplicitAutograd")
     assert not compat.is_dispatched(aten.add.int)
-    assert [op.namespace for op in compat.linear_cross_entropy_operators()] == ["torch_nn"] * 2
+    has_operators = bool(compat.linear_cross_entropy_operators())
+    assert has_operators == hasattr(nn.functional, "linear_cross_entropy")
 
 
 def test_a_kernel_is_wrapped_above_autograd_and_restored():
@@ -109,9 +110,8 @@ def test_recomputation_can_be_wrapped():
 def test_module_tables():
     layer = nn.Linear(1, 1, bias=False)
     assert compat.children_of(nn.Sequential(layer, layer)) == [("0", layer), ("1", layer)]
-    assert compat.children_of(torch.compile(layer)) == [("", layer)]
     assert compat.own_parameters(layer) == [layer.weight]
-    assert [name for _, name, _ in compat.scripted_state(torch.jit.script(layer))] == ["weight"]
+    assert [list(table) for table in compat.state_tables(layer)] == [["weight"], []]
 
 
 def test_flex_attention_can_be_allowed_a_gradient_on_the_cpu():
@@ -123,4 +123,4 @@ def test_flex_attention_can_be_allowed_a_gradient_on_the_cpu():
         assert flex_attention._validate_device(q, q, q) is None
     with pytest.raises(NotImplementedError):
         flex_attention._validate_device(q, q, q)
-    assert callable(compat.higher_order("flex_attention").math_attention)
+    assert callable(compat.higher_order("flex_attention", "math_attention"))

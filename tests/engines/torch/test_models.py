@@ -83,11 +83,14 @@ def test_nested_inputs_and_outputs(count, wrap):
 
 
 def test_a_cache_among_the_outputs_gets_no_gradient(count):
-    @dataclasses.dataclass
-    class KeyCache:
-        keys: object
+    cache = pytest.importorskip("transformers").DynamicCache
 
-    report = count(Call(lambda m, x: (m.a(x), KeyCache(m.b(x))), a=linear(), b=linear()), X)
+    def forward(self, x):
+        kept = cache()
+        kept.update(*[self.b(x)[None, None]] * 2, 0)
+        return self.a(x), kept
+
+    report = count(Call(forward, a=linear(), b=linear()), X)
     assert (report["a"].matmul.backward, report["b"].matmul.backward) == (U, 0)
 
 

@@ -8,6 +8,7 @@ import transformers as hf
 import pytest_flops
 from pytest_flops import count, spec
 from tests.engines.sizes import matmul
+from tests.engines.torch.memory_reference import assert_bytes_agree
 from tests.engines.torch.reference import assert_counted_exactly, executed_matmul
 
 SIZES = {
@@ -147,6 +148,13 @@ def test_architecture(name):
     report = count(model, **inputs)
     assert report.executed == (name in READS_ROUTING)
     assert_counted_exactly(report, model, **inputs)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_bytes(name):
+    # Without dropout, for which a CPU keeps more than the accelerator that we count for.
+    model, inputs = build(name).eval(), ZOO[name][2]()
+    assert_bytes_agree(count(model, **inputs), model, **inputs)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

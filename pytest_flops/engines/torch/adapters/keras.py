@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pytest_flops.common.loaded import loaded_types
+from pytest_flops.engines.shared.keras_layers import named_layers
 from pytest_flops.engines.torch.adapters.plain import Plain
 from pytest_flops.engines.torch.adapters.protocol import Child, Weight
 
@@ -21,10 +22,8 @@ class Keras(Plain):
     def accepts(self, module: torch.nn.Module) -> bool:
         return isinstance(module, self._classes)
 
-    def children(self, module: Any) -> Iterable[Child]:
-        inputs = loaded_types("keras.layers:InputLayer")
-        layers = module._flatten_layers(include_self=False, recursive=False)
-        return [Child(layer.name, layer) for layer in layers if not isinstance(layer, inputs)]
+    def children(self, module: torch.nn.Module) -> Iterable[Child]:
+        return [Child(name, layer) for name, layer in named_layers(module)]
 
     def weights(self, module: Any) -> Iterable[Weight]:
         # As in Flax, statistics are no parameters, and a frozen layer's weights are.

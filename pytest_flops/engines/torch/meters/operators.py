@@ -75,6 +75,8 @@ class OperatorMeter:
         """Ask the operator's rule."""
         if frame.muted and (frame.region is None or frame.region.has_run is not False):
             return
+        if args and torch.nn.parameter.is_lazy(args[0]):  # it has no shape yet
+            return
         tree, call = self._meters.tree, operator.call(args, kwargs, result, self._known)
         if operator.rule is None:
             gap = operator.gap(call, frame.node.path)

@@ -7,22 +7,17 @@ from collections.abc import Iterable
 
 import torch
 
-from pytest_flops.engines.torch.forms import bytes_of, spec_of, tensors_in
+from pytest_flops.engines.torch.forms import spec_of, tensors_in
+from pytest_flops.engines.torch.rules import traffic
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Call, is_inexact
 from pytest_flops.model.operation import Operation, Work
 from pytest_flops.model.spec import dtype_name, widest
 
-_NO_TRAFFIC = frozenset({"_unsafe_view", "lift_fresh", "_local_scalar_dense", "resize", "set"})
-_ALLOCATIONS = frozenset(
-    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-)
-
 
 def operation_of(operator: Operator, call: Call, work: Work) -> Operation:
     operands, results = tensors_in((call.args, call.kwargs)), tensors_in(call.result)
-    is_still = operator.is_view or operator.name in _NO_TRAFFIC | _ALLOCATIONS
-    moved = 0 if is_still else sum(map(touched_bytes, operands + results))
+    moved = traffic.moved_bytes(operator, operands, results)
     return record(operator.name, operands, results, work, moved)
 
 
@@ -33,7 +28,7 @@ def fused_operation(
     work: Work,
 ) -> Operation:
     """A call that is charged whole reads its operands and writes its results, once each."""
-    return record(name, operands, results, work, sum(map(touched_bytes, operands + results)))
+    return record(name, operands, results, work, traffic.touched(operands + results))
 
 
 def fused_gradient(forward: Operation, gradient_bytes: int, work: Work) -> Operation:
@@ -55,10 +50,6 @@ def record(
         product_dtype=_product_dtype(operands),
         moved_bytes=moved,
     )
-
-
-def touched_bytes(tensor: torch.Tensor) -> int:
-    return bytes_of(tensor)
 
 
 def _product_dtype(operands: Iterable[torch.Tensor]) -> str:

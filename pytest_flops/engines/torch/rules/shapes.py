@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from pytest_flops.common import nest
+from pytest_flops.engines.torch.forms import Form
 from pytest_flops.engines.torch.rules.operators import NoKnowledge, Operator
 from pytest_flops.engines.torch.rules.registry import Call, is_plain, is_sparse
-from pytest_flops.engines.torch.forms import Form
 
 _SMALL_ENOUGH_TO_TRY = 1 << 22
 _DENSE_FROM_SPARSE = frozenset({"mm", "addmm", "bmm", "mv", "addmv", "_sparse_addmm"})
