@@ -6,8 +6,6 @@ PYTEST_DONT_REWRITE: pytest 8.4 would warn when a second run in one process load
 from __future__ import annotations
 
 import contextlib
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -17,6 +15,7 @@ from pytest_flops.plugin import options
 from pytest_flops.plugin.collection import Collection
 from pytest_flops.plugin.controller import Controller
 from pytest_flops.plugin.naming import MARKER
+from pytest_flops.plugin.reloading import LibraryKeeper
 
 if TYPE_CHECKING:
     from pytest_flops.api.counting import Counter
@@ -36,25 +35,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    _forget_unloaded_modules()
+    config.pluginmanager.register(LibraryKeeper(), "flops-libraries")
     config.addinivalue_line("markers", _MARKER_HELP)
     settings = options.read(config)
     collection = config.stash[_COLLECTION] = Collection(config, settings, _FIXTURE_FUNCTION)
     config.pluginmanager.register(collection, "flops-collection")
     if not hasattr(config, "workerinput"):  # under pytest-xdist, only the controller writes
         config.pluginmanager.register(Controller(config, settings, collection), "flops-controller")
-
-
-def _forget_unloaded_modules() -> None:
-    """After a run in its own process, pytester takes that run's imports out of `sys.modules`.
-
-    They stay attributes of their packages, so a later run would mix two copies of our classes.
-    """
-    for package_name in [name for name in sys.modules if name.startswith("pytest_flops")]:
-        package = sys.modules[package_name]
-        for name, value in list(vars(package).items()) if hasattr(package, "__path__") else ():
-            if isinstance(value, types.ModuleType) and value.__name__ not in sys.modules:
-                delattr(package, name)
 
 
 @pytest.fixture

@@ -152,7 +152,7 @@ class Worker:
         error = call.excinfo and call.excinfo.value
         if isinstance(error, pytest.fail.Exception) and error.msg == attempt.failure:
             return
-        lines = []
+        lines: list[str] = []
         for name, measurement in attempt.measurements.items():
             findings = self._verdict(item, name, measurement, is_cut_short=True).findings
             lines += self._failure(name, findings, strict=False)
