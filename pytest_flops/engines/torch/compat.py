@@ -390,12 +390,9 @@ def higher_order(module: str, name: str) -> Any:
 
 
 def flex_attention_statistics() -> int:
-    """How many tensors `flex_attention` returns beside its output: newer versions add the maxima."""
-    return (
-        2
-        if hasattr(importlib.import_module("torch.nn.attention.flex_attention"), "AuxRequest")
-        else 1
-    )
+    """How many tensors `flex_attention` returns beside its output. Newer versions add maxima."""
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
+    return 2 if hasattr(flex, "AuxRequest") else 1
 
 
 def allow_flex_attention_anywhere(patches: Patches) -> None:

@@ -111,7 +111,7 @@ def test_module_tables():
     layer = nn.Linear(1, 1, bias=False)
     assert compat.children_of(nn.Sequential(layer, layer)) == [("0", layer), ("1", layer)]
     assert compat.own_parameters(layer) == [layer.weight]
-    assert [list(table) for table in compat.state_tables(layer)] == [["weight"], []]
+    assert [list(table) for table in compat.state_tables(layer)] == [["weight", "bias"], []]
 
 
 def test_flex_attention_can_be_allowed_a_gradient_on_the_cpu():

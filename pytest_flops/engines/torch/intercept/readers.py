@@ -16,6 +16,8 @@ from pytest_flops.engines.torch.intercept.escapes import Escapes
 
 _COPIES = ("tolist", "numpy")
 _ADDRESSES = ("numpy", "data_ptr", "__dlpack__")
+# The dispatch mode sees these, except where `torch.tensor` reads the items of a list.
+_NUMBERS = ("__float__", "__int__", "__index__", "__complex__")
 
 
 class Readers:
@@ -30,6 +32,8 @@ class Readers:
         for name in dict.fromkeys(_COPIES + _ADDRESSES):
             patches.wrap(torch.Tensor, name, functools.partial(self._read, name))
         if not self._context.settings.is_watching:
+            for name in _NUMBERS:
+                patches.wrap(torch.Tensor, name, functools.partial(self._read_number, name))
             setter = functools.partial(self._set_data, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
             patches.set(torch.Tensor, "data", property(compat.TENSOR_DATA.__get__, setter))
 
@@ -57,6 +61,17 @@ class Readers:
             raise HasNoValues(f"{how}()")
         self._escapes.on_escape(tensor, how)
         return original(tensor, *args, **kwargs)
+
+    def _read_number(
+        self, name: str, original: Callable[[torch.Tensor], object], tensor: torch.Tensor
+    ) -> object:
+        __tracebackhide__ = True
+        context = self._context
+        if self._meters.activity.is_on and not context.settings.executes and not context.sampler:
+            form = context.values.form_of(tensor)
+            if form is not None:
+                context.values.require(f"{name.strip('_')}()", form.deferred)
+        return original(tensor)
 
     def _set_data(
         self,
