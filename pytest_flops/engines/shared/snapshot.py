@@ -43,7 +43,8 @@ class Snapshot:
     Instances of `kind` are replaced in place by `swap(instance)`, until `restore`. A model may
     hold a whole data set, so under each attribute of a module only the nearest `MOST_ITEMS` items
     are followed. Of a collection that has more, only the modules and the instances of `weights`
-    are, which by default are all of `kind`. The collection itself is still put back.
+    are, which by default are all of `kind`. The collection itself is still put back. Anything
+    callable counts as a module, and so do the instances of `like_modules`.
     """
 
     def __init__(
@@ -51,9 +52,11 @@ class Snapshot:
         kind: nest.Kind = (),
         swap: Callable[[Any], object] = lambda leaf: leaf,
         weights: nest.Kind | None = None,
+        like_modules: tuple[type, ...] = (),
     ) -> None:
         self._kind = kind
         self._swap = swap
+        self._modules_kind = (Callable, *like_modules)
         self._weights = kind if weights is None else weights
         self._roles: dict[type, _Role] = dict.fromkeys(nest.ATOMS, _Role.IGNORED)
         self._savers: dict[type, Callable[[Any], None] | None] = {}
@@ -172,7 +175,9 @@ class Snapshot:
             elif nest.is_opaque(cls):
                 self._roles[cls] = _Role.IGNORED
             else:
-                self._roles[cls] = _Role.MODULE if issubclass(cls, Callable) else _Role.DATA  # type: ignore[arg-type]
+                self._roles[cls] = (
+                    _Role.MODULE if issubclass(cls, self._modules_kind) else _Role.DATA
+                )  # type: ignore[arg-type]
         return self._roles[cls]
 
     def _saver_of(self, cls: type) -> Callable[[Any], None] | None:

@@ -15,6 +15,7 @@ from pytest_flops.engines.torch.abstract.sampling import Sampler
 from pytest_flops.engines.torch.abstract.stand_in import StandIns
 from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.activity import Activity
+from pytest_flops.engines.torch.distributed.interceptor import Distributed
 from pytest_flops.engines.torch.intercept.backward import BackwardPasses
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
@@ -103,6 +104,7 @@ class Run:
                 HigherOrder(context),
                 BackwardPasses(context, self._leaves),
                 ModuleCalls(context, declared, self.modules, self._model),
+                Distributed(context, mode, self.modules),
                 declared,
                 *(DeclaredFunction(context, declared, rule) for rule in functions),
                 NativeCode(context, self.escapes, self.modules.modules, self._model),

@@ -48,13 +48,19 @@ class Weightless(Backed):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: object, types: object, args: Sequence[Weightless] = (), kwargs: object = None
+        cls,
+        func: object,
+        types: Sequence[type],
+        args: Sequence[Weightless] = (),
+        kwargs: object = None,
     ) -> object:
         """During a count, its dispatch mode answers before this is asked."""
         if func is compat.SHALLOW_COPY_PROBE:  # asked by `become`
             return True
         if func in _ALIASES:
             return weightless(args[0].form, args[0].backing)
+        if any(other is not Weightless for other in types):
+            return NotImplemented  # a subclass among the other operands unwraps itself first
         raise HasNoValues(str(func))
 
     def become(self, form: Form, storage: Storage) -> None:

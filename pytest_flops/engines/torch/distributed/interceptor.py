@@ -1,0 +1,33 @@
+"""Everything that follows `torch.distributed`, for a run to install."""
+
+from __future__ import annotations
+
+import torch
+
+from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch.distributed.collectives import Collectives
+from pytest_flops.engines.torch.distributed.ddp import Replicated
+from pytest_flops.engines.torch.distributed.dtensor import DTensors
+from pytest_flops.engines.torch.distributed.fsdp import FullySharded
+from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.intercept.mode import CountingMode
+from pytest_flops.engines.torch.module_tree import ModuleTree
+
+
+class Distributed:
+    """Patches nothing in a build of PyTorch that has no process groups."""
+
+    def __init__(self, context: Context, mode: CountingMode, modules: ModuleTree) -> None:
+        self._context = context
+        self._mode = mode
+        self._modules = modules
+
+    def install(self, patches: Patches) -> None:
+        context = self._context
+        if not torch.distributed.is_available():
+            return
+        self._mode.extensions.append(Collectives(context, self._mode).handler_of)
+        DTensors(context.meters.activity).install(patches)
+        FullySharded(context, self._modules).install(patches)
+        if not context.settings.is_watching:
+            Replicated(context.meters).install(patches)

@@ -1,0 +1,67 @@
+"""DistributedDataParallel on fake ranks."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import pytest_flops
+from pytest_flops import spec
+from tests.engines.torch.distributed.models import PRODUCT, ROWS, WIDTH, P, mlp
+
+X = spec(ROWS, WIDTH)
+pytestmark = pytest.mark.usefixtures("mesh")
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}])
+def test_the_gradients_are_all_reduced(count, options):
+    model = DDP(mlp(), **options)
+    reducer, report = model.reducer, count(model, X)
+    assert (report.collective_bytes, report.collectives) == (2 * P, {"all_reduce": 1})
+    assert (report.weight_bytes, report.matmul.total) == (P, 5 * PRODUCT)
+    assert model.reducer is reducer
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_buckets_are_in_the_peak(count):
+    plain = count(mlp(), X).peak_bytes
+    assert count(DDP(mlp()), X).peak_bytes == plain + P
+    assert plain < count(DDP(mlp(), gradient_as_bucket_view=True), X).peak_bytes < plain + P
+
+
+def test_small_buckets_make_more_calls(count):
+    report = count(DDP(mlp(), bucket_cap_mb=P / 2 / 2**20), X)
+    assert (report.collective_bytes, report.collectives) == (2 * P, {"all_reduce": 2})
+
+
+def test_what_is_not_reduced(count):
+    model = DDP(mlp())
+    with model.no_sync():
+        assert count(model, X).collective_bytes == 0
+    assert count.using(backward=False)(model, X).collective_bytes == 0
+    partly_frozen = mlp()
+    partly_frozen[0].requires_grad_(False)
+    assert count(DDP(partly_frozen), X).collective_bytes == P
+
+
+def test_buffers_are_broadcast(count):
+    report = count(DDP(nn.BatchNorm1d(WIDTH)), X)
+    assert report.collectives == {"broadcast": 2, "all_reduce": 1}  # one for each dtype
+    assert report.collective_bytes == (2 * 4 * WIDTH + 8) + 2 * (2 * 4 * WIDTH)
+
+
+def test_communication_hooks():
+    compressed, other = DDP(mlp()), DDP(mlp())
+    compressed.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    other.register_comm_hook(None, default_hooks.allreduce_hook)
+    assert pytest_flops.count(compressed, X).collective_bytes == P
+    assert "communication hook" in str(pytest_flops.count(other, X))
+
+
+def test_watching_a_step():
+    model = DDP(mlp())
+    with pytest_flops.count.watch(model) as watched:
+        model(torch.ones(ROWS, WIDTH)).sum().backward()
+    report = watched.report
+    assert (report.collective_bytes, report.matmul.total) == (2 * P, 5 * PRODUCT)
