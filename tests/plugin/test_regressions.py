@@ -76,7 +76,7 @@ def measured_after_changes(project, monkeypatch, framework):
     return {found["test"].partition("::test_")[2]: found for found in measurements}
 
 
-@pytest.mark.parametrize(("framework", "package"), [("jax", "flax")])
+@pytest.mark.parametrize(("framework", "package"), [("torch", "torch"), ("jax", "flax")])
 def test_the_default_gate(project, monkeypatch, framework, package):
     if find_spec(package) is None:
         pytest.skip(f"needs {package}")
