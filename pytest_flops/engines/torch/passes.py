@@ -128,7 +128,8 @@ class Step:
         retain = compat.reaches_node_before(roots, first_node)
         with note_backward_failure(), meters.ownership.changed(gradient_phase=Phase.BACKWARD):
             torch.autograd.backward(roots, seeds, retain_graph=retain)
-        outputs = meters.storages.under([_outputs_in(held), seeds])
+        # With those in a cache, which are alive for being returned, and not for being saved.
+        outputs = meters.storages.under([*nest.leaves(held, torch.Tensor, nest.is_data), seeds])
         del roots, seeds
         held.clear()  # what is released now was saved by a node that no gradient reached
         meters.activations.end()
