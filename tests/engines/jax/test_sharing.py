@@ -74,4 +74,5 @@ def test_repeated_counts_keep_no_jaxprs():
         return sum(type(item) is Jaxpr for item in gc.get_objects())
 
     before = jaxprs_after(2)
-    assert jaxprs_after(3) <= before
+    # A count makes over 60. Older versions of JAX keep a few tiny ones, in caches of a fixed size.
+    assert jaxprs_after(3) < before + 3 * 10

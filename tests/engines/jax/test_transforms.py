@@ -120,7 +120,15 @@ def test_nested_shard_maps_count_each_axis_once():
         specs = {"in_specs": (P(), P(axis)), "out_specs": P(axis)}
         return jax.shard_map(function, axis_names={axis}, **specs, **options)
 
-    assert matmul(count(over("a", over("b", layer), mesh=mesh), W, X)) == (U, U)
+    nested = over("a", over("b", layer), mesh=mesh)
+    assert forward_only(nested, W, X).matmul.forward == U
+    try:
+        jax.eval_shape(
+            jax.grad(lambda w, x: nested(w, x).sum()), *map(jnp.ones, (W.shape, X.shape))
+        )
+    except ValueError:
+        pytest.skip("this version of JAX cannot differentiate nested shard_maps")
+    assert matmul(count(nested, W, X)) == (U, U)
 
 
 def blocked(w, x, name=None):
@@ -288,4 +296,7 @@ def test_nothing_is_compiled_or_allocated():
         jax.jit(lambda x: x + 1)(1)
         assert compiled
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        if hasattr(jax.monitoring, "unregister_event_duration_listener"):
+            jax.monitoring.unregister_event_duration_listener(listen)
+        else:
+            jax.monitoring.clear_event_listeners()

@@ -20,7 +20,7 @@ OPAQUE = frozenset(
     """
     call_exported call_tf tpu_custom_call mosaic_gpu_p inline_mgpu inline_mgpu_p conv rnn_fwd
     rnn_bwd spsolve custom_lin custom_jvp_call_jaxpr call_hi_primitive call_hi_primitive_linearized
-    pack_dtype unpack_dtype ffi_call
+    pack_dtype unpack_dtype ffi_call noinline vprim
     """.split()  # noqa: SIM905
 )
 
