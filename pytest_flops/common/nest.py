@@ -88,7 +88,8 @@ def leaves(value: object, kind: Kind, enter: Enter = dataclasses.is_dataclass) -
 
 
 def _parts(item: object, enter: Enter) -> list[object]:
-    if _is_collection(type(item)) and isinstance(item, Iterable):
+    cls: type = type(item)
+    if _is_collection(cls) and isinstance(item, Iterable):
         return list(item.values() if isinstance(item, abc.Mapping) else item)
     return list(attributes(item).values()) if not isinstance(item, type) and enter(item) else []
 

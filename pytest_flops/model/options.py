@@ -138,7 +138,7 @@ def bound_method(model: object, method: str | Function | None) -> Function:
     """What a count calls. A function gets the model as its first argument, as in Flax."""
     if callable(method):
         return functools.partial(getattr(method, "__func__", method), model)
-    bound = model if method is None else getattr(model, method, None)
+    bound: object = model if method is None else getattr(model, method, None)
     if callable(bound):
         return bound
     if method is None:

@@ -152,8 +152,10 @@ def test_architecture(name):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_bytes(name):
-    # Without dropout, for which a CPU keeps more than the accelerator that we count for.
-    model, inputs = build(name).eval(), ZOO[name][2]()
+    # For dropout, and for fused attention with a learnt bias, a CPU keeps more than the
+    # accelerator that we count for.
+    changes = {"attn_implementation": "eager"} if name == "t5" else {}
+    model, inputs = build(name, **changes).eval(), ZOO[name][2]()
     assert_bytes_agree(count(model, **inputs), model, **inputs)
 
 
