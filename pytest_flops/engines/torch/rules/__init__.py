@@ -2,6 +2,7 @@
 
 from pytest_flops.engines.torch.rules import (  # noqa: F401
     attention,
+    attention_kernels,
     convolutions,
     elementwise,
     free,

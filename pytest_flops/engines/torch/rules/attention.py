@@ -40,33 +40,33 @@ def heads_of(query: Any, key: Any) -> int:
     return int(math.prod(k if q == 1 else q for q, k in zip(*padded, strict=True)))
 
 
-@rule("""
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
-""")
 def scaled_dot_product(call: Call) -> Fused:
+    """Heads come before the sequence, and a causal mask starts at the first key."""
     query, key, value = call[0], call[1], call[2]
     mask = call["attn_bias"] if call["attn_mask"] is None else call["attn_mask"]
-    pairs = call.known.live_pairs(
-        heads_of(query, key), query.shape[-2], key.shape[-2], mask, bool(call["is_causal"])
+    pairs = sum(
+        call.known.live_pairs(
+            heads_of(q, k), q.shape[-2], k.shape[-2], mask, bool(call["is_causal"])
+        )
+        for q, k in components(query, key)
     )
     return attention(pairs, query, key, value, mask)
 
 
-@rule("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
-def _sequence_major(call: Call) -> Fused:
-    """Heads follow the sequence here. Packed sequences are counted at their longest."""
-    query, key, value = call[0], call[1], call[2]
-    offsets = call["cu_seqlens_q"] if call["cum_seq_q"] is None else call["cum_seq_q"]
-    if offsets is None:
-        batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
-    else:
-        batch = offsets.shape[0] - 1
-        queries, keys = call["max_q"] or call["max_seqlen_q"], call["max_k"] or call["max_seqlen_k"]
-    is_causal = bool(call["is_causal"] or call["custom_mask_type"])
-    pairs = call.known.live_pairs(batch * query.shape[-2], queries, keys, None, is_causal)
-    return attention(pairs, query, key, value, call["bias"])
+rule("""
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
+    _scaled_dot_product_attention_math_for_mps
+""")(scaled_dot_product)
+
+
+def components(query: torch.Tensor, key: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each sequence of a nested batch, or else the whole batch."""
+    if not (query.is_nested or key.is_nested):
+        return [(query, key)]
+    queries, keys = query.unbind(), key.unbind()
+    batch = max(len(queries), len(keys))  # a batch of one is broadcast
+    return [(queries[i % len(queries)], keys[i % len(keys)]) for i in range(batch)]
 
 
 def _padded_shape(call: Call, tokens: torch.Tensor) -> tuple[int, int]:

@@ -25,7 +25,7 @@ def arithmetic_on(tensor: Any, each: int = 1) -> Work:
 @rule("""
     floor_divide polar _masked_scale hardtanh_backward leaky_relu_backward hardshrink_backward
     softshrink_backward rrelu_with_noise rrelu_with_noise_backward _standard_gamma_grad
-    _dirichlet_grad rrelu_with_noise_functional
+    _dirichlet_grad rrelu_with_noise_functional leaky_relu
 """)
 def pointwise(call: Call) -> Work:
     """Also the rule of every operator tagged `pointwise`."""
@@ -38,10 +38,12 @@ def pointwise(call: Call) -> Work:
     segment_reduce _segment_reduce_backward col2im unfold_backward reflection_pad1d_backward
     reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward embedding_dense_backward
-    _sparse_sum_backward _sparse_csr_prod
+    _sparse_sum_backward _sparse_csr_prod sum nansum mean prod max min amax amin aminmax argmax
+    argmin norm linalg_vector_norm logsumexp std std_mean var var_mean prims::amax prims::amin
+    prims::var
 """)
 def reduction(call: Call) -> Work:
-    """Also the rule of every operator tagged `reduction`."""
+    """Also the rule of every operator tagged `reduction`, a tag that older versions lack."""
     return arithmetic_on(call[0])
 
 

@@ -45,8 +45,9 @@ _CONSTANTS = """
 _RANDOM_BITS = """
     rand rand_like randn randn_like randint randint_like randperm random uniform normal
     normal_functional bernoulli exponential cauchy geometric log_normal poisson binomial
-    multinomial _standard_gamma _sample_dirichlet _philox_normal _philox_uniform _philox_key_split
-    _philox_key_fold_in _fill_mem_eff_dropout_mask _cudnn_init_dropout_state
+    multinomial _standard_gamma _sample_dirichlet _philox_normal _philox_uniform
+    _philox_randint _philox_key_split _philox_key_fold_in _fill_mem_eff_dropout_mask
+    _cudnn_init_dropout_state
 """
 _TESTS_AND_SEARCHES = """
     all any _is_all_true _is_any_true equal allclose count_nonzero nonzero nonzero_static isin

@@ -73,8 +73,9 @@ rule("glu_backward")(lambda call: arithmetic_on(call[0], FUSED["glu"].backward))
 
 @rule("_prelu_kernel")
 def _prelu(call: Call) -> Fused:
-    one = arithmetic_on(call.out, FUSED["prelu"].backward // 2)
-    return Fused(_forward("prelu", call), (call[0], call[1]), lambda *needs: one.times(sum(needs)))
+    both = arithmetic_on(call.out, FUSED["prelu"].backward).other
+    forward = _forward("prelu", call)
+    return Fused(forward, (call[0], call[1]), lambda *needs: Work(other=both * sum(needs) // 2))
 
 
 @rule("_weight_norm_interface")

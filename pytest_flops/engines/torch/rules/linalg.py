@@ -6,10 +6,12 @@ import functools
 import math
 from typing import Any
 
+import torch
+
 from pytest_flops.costs import formulas
 from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, Fused, each_operand, rule
-from pytest_flops.model.operation import Work
+from pytest_flops.model.operation import FREE, Work
 
 
 def _fft(signal: Any, dims: list[int]) -> Work:
@@ -86,3 +88,10 @@ def _least_squares(call: Call) -> Work:
     """A QR factorisation, its reflections applied to the right-hand sides, and one solve."""
     reflections = arithmetic_on(call[1], 4 * call[0].shape[-1] * (4 if call[0].is_complex() else 1))
     return _of_first("qr", call).plus(reflections).plus(_substitutions(0, 1, call))
+
+
+def values_alone(name: str, call: Call) -> Fused | None:
+    """Under any dispatch mode PyTorch computes the vectors too, which only a gradient needs."""
+    if call[0].requires_grad and torch.is_grad_enabled():
+        return None
+    return Fused(_of_first(name, call), [call[0]], lambda *needs: FREE)

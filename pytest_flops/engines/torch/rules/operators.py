@@ -10,7 +10,7 @@ import torch
 
 from pytest_flops.common import nest
 from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.rules import elementwise, free
+from pytest_flops.engines.torch.rules import elementwise, foreign, free
 from pytest_flops.engines.torch.rules.registry import RULES, Call, Knowledge, Rule, is_inexact
 from pytest_flops.model.tree import Uncounted
 
@@ -18,6 +18,19 @@ _PYTORCHS_OWN = frozenset(
     "aten prim prims quantized _quantized onednn mkl mkldnn sparse profiler c10d torch_nn "  # noqa: SIM905
     "_c10d_functional _c10d_functional_autograd _dtensor".split()
 )
+_REDUCTION = getattr(torch.Tag, "reduction", None)  # older versions lack the tag
+# These have no kernel for the CPU, so however small their operands, they are counted from shapes.
+_FOR_ACCELERATORS = """
+    torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward
+    _flash_attention_forward _flash_attention_backward _efficient_attention_forward
+    _efficient_attention_backward _cudnn_attention_forward _cudnn_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell
+    _thnn_fused_gru_cell_backward _weight_int4pack_mm _cslt_sparse_mm _sparse_semi_structured_mm
+    _sparse_semi_structured_addmm _sparse_semi_structured_linear _scaled_grouped_mm
+"""
 # Batch norm updates these without saying so in its schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
@@ -63,17 +76,21 @@ class Operator:
     is_view: bool
     is_pointwise: bool
     reads_values: bool
+    needs_accelerator: bool
 
     def gap(self, call: Call, module: str) -> Uncounted | None:
         """What to list for a call of an operator without a rule, if anything."""
+        is_hidden = not self.is_builtin or foreign.may_be_a_product(call)
         if not self.is_builtin:
             reason = "a custom operator hides its work"
+        elif is_hidden:
+            reason = "pytest-flops has no rule for this PyTorch operator, which may be a product"
         elif any(map(is_inexact, nest.leaves((call.args, call.result), torch.Tensor))):
             reason = "pytest-flops has no rule for this PyTorch operator"
         else:
             return None
         name = self.qualified_name
-        return Uncounted(name, module, reason, not self.is_builtin, repr(name))
+        return Uncounted(name, module, reason, is_hidden, repr(name))
 
     def call(self, args: Any, kwargs: dict[str, Any], result: Any, known: Knowledge) -> Call:
         return Call(self.parameters, args, kwargs, result, known)
@@ -116,6 +133,7 @@ def operator_of(func: Any) -> Operator:
         reads_values=bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
         ),
+        needs_accelerator=name in _FOR_ACCELERATORS.split(),
     )
 
 
@@ -123,7 +141,7 @@ def _rule_by_kind(func: Any, name: str, is_view: bool) -> Rule | None:
     if func.namespace == "prim":  # sizes, strides and devices
         return free.free
     if func.namespace not in ("aten", "prims"):
-        return None
+        return foreign.registered_formula(func)
     if is_view or torch.Tag.view_copy in func.tags or name.startswith("sym_"):
         return free.free
     if name.startswith("_foreach_"):
@@ -132,7 +150,7 @@ def _rule_by_kind(func: Any, name: str, is_view: bool) -> Rule | None:
     packet = getattr(torch.ops.aten, name, func.overloadpacket)
     siblings = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
     for tags in (func.tags, siblings):
-        if torch.Tag.reduction in tags:
+        if _REDUCTION in tags:
             return elementwise.reduction
         if torch.Tag.pointwise in tags:
             return elementwise.pointwise

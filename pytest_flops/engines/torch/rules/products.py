@@ -67,7 +67,7 @@ rule("""
     mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 hspmm _sparse_sparse_matmul
     _sparse_mm_reduce_impl
 """)(functools.partial(_multiply, 0))
-rule("addmm baddbmm addbmm addmv _addmm_activation _sparse_addmm sspaddmm")(
+rule("addmm baddbmm addbmm addmv _addmm_activation _sparse_addmm sspaddmm _scaled_addmm")(
     functools.partial(_multiply, 1)
 )
 

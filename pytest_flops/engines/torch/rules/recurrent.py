@@ -86,7 +86,14 @@ for _cell, _names in {
 def _fused_cell(cell: str, call: Call) -> Fused:
     """A GPU's kernel for what follows the gate products."""
     forward, backward = (arithmetic_on(call.out, each) for each in FUSED[cell])
-    return Fused(forward, call.args[:3], lambda *needs: backward)
+    biases = [bias for bias in (call["input_bias"], call["hidden_bias"]) if bias is not None]
+    added = arithmetic_on(call["input_gates"])
+
+    def gradients(*needs: bool) -> Work:
+        return backward.plus(added.times(sum(needs[3:])))
+
+    operands = [call[0], call[1], call[2], *biases]
+    return Fused(forward.plus(added.times(len(biases))), operands, gradients)
 
 
 rule("_thnn_fused_lstm_cell")(functools.partial(_fused_cell, "lstm_cell"))

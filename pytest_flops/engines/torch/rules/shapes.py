@@ -139,7 +139,46 @@ def _margin_loss(call: Call) -> Any:
     return call[0].new_empty(() if call["reduction"] else call[0].shape[:-1])
 
 
+def _int4_product(call: Call) -> torch.Tensor:
+    """Each device packs the weight its own way, but the scales have a column for each output."""
+    source: torch.Tensor = call[0]
+    return source.new_empty(source.shape[0], call["qScaleAndZeros"].shape[1])
+
+
+def _lstm_cell(call: Call) -> tuple[torch.Tensor, ...]:
+    """The meta kernel fails without biases."""
+    return tuple(call[name].new_empty(call[name].shape) for name in ("cx", "cx", "input_gates"))
+
+
+def _cudnn_attention(call: Call) -> tuple[object, ...]:
+    query, seed = call["query"], call["query"].new_empty((), dtype=torch.int64)
+    output = query.new_empty(*query.shape[:-1], call["value"].shape[-1])
+    sums = query.new_empty(*query.shape[:-1], 1, dtype=torch.float32)
+    return output, sums, None, None, call["max_q"], call["max_k"], seed, seed.clone(), None
+
+
+def _attention_backward(call: Call) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.empty_like(call[name]) for name in ("query", "key", "value"))
+
+
+def _gru_cell(call: Call) -> tuple[torch.Tensor, ...]:
+    batch, units = call["hx"].shape
+    return call["hx"].new_empty(batch, units), call["hx"].new_empty(batch, 5 * units)
+
+
+def _gru_cell_backward(call: Call) -> tuple[torch.Tensor | None, ...]:
+    new, (batch, units) = call[0].new_empty, call[0].shape
+    biases = (new(3 * units) if call["has_bias"] else None for _ in range(2))
+    return new(batch, 3 * units), new(batch, 3 * units), new(batch, units), *biases
+
+
 _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
+    "_weight_int4pack_mm": _int4_product,
+    "_cudnn_attention_forward": _cudnn_attention,
+    "_cudnn_attention_backward": _attention_backward,
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "_grouped_mm": _grouped_product,
     "addmm": _addmm,
     "convolution": _convolution,

@@ -9,7 +9,7 @@ import torch
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.rules import attention, convolutions, products, recurrent
+from pytest_flops.engines.torch.rules import attention, convolutions, linalg, products, recurrent
 from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved
 from pytest_flops.model.operation import FREE
 
@@ -40,6 +40,9 @@ ALWAYS: dict[compat.OpOverload, WholeRule] = {
     _aten.tensordot.default: products.tensordot,
     _aten.linalg_vecdot.default: products.vecdot,
     _aten.one_hot.default: _one_hot,
+    _aten.linalg_svdvals.default: functools.partial(linalg.values_alone, "svd_values"),
+    _aten.linalg_eigvalsh.default: functools.partial(linalg.values_alone, "eigh_values"),
+    _aten.linalg_eigvals.default: functools.partial(linalg.values_alone, "eig_values"),
     **RECURRENT,
     **dict.fromkeys(compat.linear_cross_entropy_operators(), products.linear_cross_entropy),
 }

@@ -40,8 +40,11 @@ CASES = {
     ),
     "svd": (lambda a, t, b: linalg.svd(t), 14 * M * N**2 + 8 * N**3),
     "pseudo-inverse": (lambda a, t, b: linalg.pinv(t), 14 * M * N**2 + 8 * N**3),
+    "singular values": (lambda a, t, b: linalg.svdvals(t), 4 * M * N**2 - 4 * N**3 // 3),
     "eigh": (lambda a, t, b: linalg.eigh(a), 9 * N**3),
+    "eigvalsh": (lambda a, t, b: linalg.eigvalsh(a), 4 * N**3 // 3),
     "eig": (lambda a, t, b: linalg.eig(a), 25 * N**3),
+    "eigvals": (lambda a, t, b: linalg.eigvals(a), 10 * N**3),
     "exponential": (lambda a, t, b: linalg.matrix_exp(a), 12 * N**3),
 }
 

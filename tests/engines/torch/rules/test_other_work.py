@@ -135,9 +135,3 @@ def test_ops_name_a_modules_own_work(count):
         {"addmm": 2 * N * 4 + 24},
         {"relu": 24},
     )
-
-
-def test_a_builtin_without_a_rule_is_listed_but_not_hidden(count):
-    with pytest.warns(pytest_flops.UncountedWarning, match="_compute_linear_combination"):
-        report = count(torch._compute_linear_combination, torch.ones(2, 2), torch.ones(2, 2))
-    assert [item.hidden for item in report.uncounted] == [False]

@@ -133,13 +133,13 @@ def test_integer_product(count):
     )
 
 
-def test_scaled_product(count):
+def test_scaled_product():
     def forward(x, weight):
         one = torch.tensor(1.0)
         return torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
 
     weight = nn.Parameter(torch.ones(16, 32).to(torch.float8_e4m3fn), requires_grad=False)
-    report = count(forward, spec(16, 32, dtype="float8_e4m3fn"), weight)
+    report = pytest_flops.count(forward, spec(16, 32, dtype="float8_e4m3fn"), weight)
     assert report.matmul.forward == 2 * 16 * 32 * 16
 
 

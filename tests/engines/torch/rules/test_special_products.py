@@ -79,3 +79,26 @@ def test_a_sampler_multiplies_its_noise(count):
         return normal.rsample((7,))
 
     assert count(sample, spec(5), spec(5, 5)).matmul.forward == 2 * 7 * 5 * 5
+
+
+def test_int4_weights():
+    def product(x, weight, scales):
+        return torch._weight_int4pack_mm(x, weight, 32, scales)
+
+    packed, scales = meta(N // 8, K // 128, 32, 4, dtype=torch.int32), meta(K // 32, N, 2)
+    assert pytest_flops.count(product, meta(M, K), packed, scales).matmul.forward == 2 * M * K * N
+
+
+@pytest.mark.parametrize(
+    ("cell", "gates", "forward", "backward"), [("lstm", 4, 13, 26), ("gru", 3, 11, 22)]
+)
+@pytest.mark.parametrize("biases", [0, 2])
+def test_an_accelerators_fused_cell(cell, gates, forward, backward, biases):
+    def step(*operands):
+        return getattr(torch.ops.aten, f"_thnn_fused_{cell}_cell")(*operands)[0]
+
+    shapes = [(M, gates * N), (M, gates * N), (M, N), *[(gates * N,)] * biases]
+    report = pytest_flops.count(step, *(meta(*shape).requires_grad_() for shape in shapes))
+    added = gates * biases
+    assert (report.forward, report.uncounted) == (M * N * (forward + added), [])
+    assert report.backward == M * N * (backward + added)
