@@ -41,10 +41,17 @@ class Masks:
         return is_asked_for and not self._meters.ownership.here().muted
 
     def integers(self, tensor: torch.Tensor) -> list[int] | None:
-        if not self._has_values(tensor, "the lengths of packed sequences"):
-            return None
-        with activity.paused():
-            return tensor.flatten().tolist()
+        if self._has_values(tensor, "the lengths of packed sequences"):
+            with activity.paused():
+                values = tensor.flatten().tolist()
+            if any(values):  # zeros describe no token at all, and are what a spec is filled with
+                return values
+        if not self._meters.ownership.here().muted:
+            self._meters.tree.remark(
+                "Packed sequences were counted at their longest, because their offsets have no "
+                "values. Pass the offsets as a real tensor for an exact count."
+            )
+        return None
 
     def live_pairs(
         self, heads: int, queries: int, keys: int, mask: torch.Tensor | None, is_causal: bool

@@ -146,7 +146,8 @@ class Planner:
                 return RUN  # a view of a stale tensor is stale by its storage
         bound = shapes.size_bound(args) * shapes.size_bound(kwargs.values())
         most = 1 if self._is_frugal else min(_CHEAP_ELEMENTS, limit // 16)
-        if not unknown and ((operator.is_builtin and bound <= most) or operator.reads_values):
+        is_cheap = operator.is_builtin and bound <= most and not operator.needs_accelerator
+        if not unknown and (is_cheap or operator.reads_values):
             return RUN
         deferred = operator.name in FACTORIES or all(form.deferred for form in unknown)
         try:
@@ -160,7 +161,8 @@ class Planner:
         knowledge = NoKnowledge()
         call = operator.call(*_with_twins(args, kwargs, twins), result, knowledge)
         cost = operator.rule and operator.rule(call)
-        if not self._is_frugal and _is_worth_running(operator, bool(unknown), result, cost, limit):
+        may_run = not (self._is_frugal or operator.needs_accelerator)
+        if may_run and _is_worth_running(operator, bool(unknown), result, cost, limit):
             return RUN
         plan = _skipped(operator, args, kwargs, tensors, twins, result, deferred)
         if isinstance(cost, Work) and not knowledge.was_asked and not any(map(is_sparse, tensors)):

@@ -30,9 +30,8 @@ def _pairs(call: Call, window: Window, queries: int, keys: int) -> int:
 
 
 def _values(call: Call, tensor: torch.Tensor | None) -> list[int]:
-    """Empty if unknown. All zeros describe no token at all, and are what a spec is filled with."""
-    values = None if tensor is None else call.known.integers(tensor)
-    return values if values and any(values) else []
+    """Empty if they are unknown."""
+    return [] if tensor is None else call.known.integers(tensor) or []
 
 
 def _lengths(call: Call, offsets: torch.Tensor | None) -> list[int]:

@@ -128,6 +128,13 @@ def test_offsets_without_values_are_counted_at_the_longest(unknown):
     qkv = operands((4, HEADS, WIDTH), (9, HEADS, WIDTH))
     report = pytest_flops.count(flash, *qkv, (unknown, unknown))
     assert report.matmul.forward == 2 * 3 * 7 * PER_PAIR
+    assert any("longest" in remark for remark in report.remarks)
+
+
+def test_a_kernel_that_the_cpu_lacks_is_not_run_on_small_inputs():
+    query, key = (spec(tokens, HEADS, WIDTH, dtype="bfloat16") for tokens in (4, 9))
+    report = pytest_flops.count(flash, query, key, key, STARTS)
+    assert (report.matmul.forward, report.remarks) == ((7 + 3 * 2) * PER_PAIR, [])
 
 
 @pytest.mark.parametrize(("needs", "products"), [("qkv", 4), ("v", 1), ("q", 2)])
