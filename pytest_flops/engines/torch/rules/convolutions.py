@@ -73,18 +73,19 @@ def of_complex_numbers(op: Any, call: Call) -> Fused | None:
     return product_and_bias(taps, call[0], call[1], call["bias"], result.numel())
 
 
-def _quantized(transposed: bool, call: Call) -> Work:
+def _quantized(transposed: bool, rank: int, call: Call) -> Work:
     packed = next(arg for arg in call.args if hasattr(arg, "unpack"))
-    weight, bias = packed.unpack()
-    if weight.ndim > call[0].ndim:  # a 1-d kernel is packed as a 2-d one
-        weight = weight.squeeze(2)
+    unpack = getattr(torch.ops.quantized, f"conv{'_transpose' * transposed}{rank}d_unpack")
+    weight, bias = unpack(packed)
     return _taps(call[0], call.out, weight, transposed).plus(_bias(bias, call.out))
 
 
 for _rank in (1, 2, 3):
     for _suffix in ("", "_relu", "_dynamic", "_add", "_add_relu"):
-        rule(f"quantized::conv{_rank}d{_suffix}")(functools.partial(_quantized, False))
-        rule(f"quantized::conv_transpose{_rank}d{_suffix}")(functools.partial(_quantized, True))
+        rule(f"quantized::conv{_rank}d{_suffix}")(functools.partial(_quantized, False, _rank))
+        rule(f"quantized::conv_transpose{_rank}d{_suffix}")(
+            functools.partial(_quantized, True, _rank)
+        )
 
 
 def _deformed(call: Call, result: torch.Tensor) -> tuple[Work, Work]:

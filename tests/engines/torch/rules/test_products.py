@@ -156,10 +156,12 @@ def test_dynamically_quantized(count, layer, multiply_adds):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantized_convolution(count):
-    layer = torch.ao.nn.quantized.Conv2d(3, 4, 3)
-    image = torch.quantize_per_tensor(torch.rand(1, 3, 8, 8), 0.1, 0, torch.quint8)
-    assert count(layer, image).matmul.forward == 2 * 36 * 4 * 27
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("kind", "side"), [("Conv", 6), ("ConvTranspose", 8)])
+def test_quantized_convolution(count, rank, kind, side):
+    layer = getattr(torch.ao.nn.quantized, f"{kind}{rank}d")(3, 4, 3)
+    image = torch.quantize_per_tensor(torch.rand(1, 3, *[8] * rank), 0.1, 0, torch.quint8)
+    assert count(layer, image).matmul.forward == 2 * side**rank * 4 * 3 * 3**rank
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
