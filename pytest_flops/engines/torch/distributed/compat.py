@@ -161,7 +161,7 @@ def wrap_fsdp_transfers(patches: Patches, around: Callable[..., object]) -> bool
     """Gathering and reducing go through `around(original, group, ...)`. False without FSDP."""
     classes = loaded_types(_FSDP_GROUP)
     for cls in classes:
-        for name in ("unshard", "wait_for_unshard", "post_backward"):
+        for name in ("unshard", "wait_for_unshard", "reshard", "post_backward"):
             patches.wrap(cls, name, around)
         # With replicas, older versions insist on an event, which a CPU's stream does not give.
         patches.set(torch.cpu.Stream, "record_event", lambda stream, event=None: torch.cpu.Event())
@@ -176,8 +176,13 @@ class FsdpGroup:
         self._weights = group.fsdp_params
 
     def gathered(self) -> list[object]:
-        """Their memory is resized to nothing while the weights are sharded."""
-        names = "all_gather_outputs", "_unsharded_inner_tensors", "_unsharded_param"
+        """The copies of the weights that FSDP keeps beside their shards, at least for a while."""
+        names = (
+            "all_gather_outputs",
+            "_unsharded_inner_tensors",
+            "_unsharded_param",
+            "_sharded_post_forward_param_data",
+        )
         return [getattr(weight, name, None) for weight in self._weights for name in names]
 
     def gradients(self) -> list[torch.Tensor | None]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -22,6 +23,20 @@ def test_the_gradients_are_all_reduced(count, options):
     assert (report.weight_bytes, report.matmul.total) == (P, 5 * PRODUCT)
     assert model.reducer is reducer
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_looking_for_unused_weights_takes_one_more_call(count):
+    report = count(DDP(mlp(), find_unused_parameters=True), X)
+    assert report.collectives == {"all_reduce": 2}
+    assert report.collective_bytes == 2 * (P + 2 * 4)  # an int32 for each weight
+
+
+@pytest.mark.parametrize("abstract", [lambda: torch.device("meta"), FakeTensorMode])
+def test_abstract_weights(abstract):
+    with abstract():
+        model = mlp()
+    report = pytest_flops.count(DDP(model, init_sync=False), X)
+    assert (report.collective_bytes, report.matmul.total) == (2 * P, 5 * PRODUCT)
 
 
 def test_the_buckets_are_in_the_peak(count):

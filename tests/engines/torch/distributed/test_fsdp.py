@@ -29,7 +29,7 @@ def figures(report):
     return {name: getattr(report, name) for name in (*names, "moved_bytes")}
 
 
-@pytest.mark.parametrize(("reshards", "gathers"), [(True, 2), (False, 1)])
+@pytest.mark.parametrize(("reshards", "gathers"), [(True, 2), (False, 1), (2, 2)])
 def test_the_weights_are_gathered_and_the_gradients_scattered(count, mesh, reshards, gathers):
     report = count(fsdp(mlp(), mesh, reshard_after_forward=reshards), X)
     assert report.collective_bytes == (gathers + 1) * P
