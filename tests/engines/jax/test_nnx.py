@@ -210,5 +210,6 @@ def test_a_decoding_step():
 
 
 def test_rnn():
+    pytest.importorskip("scipy")  # for the orthogonal initialiser
     report = count(nnx.RNN(nnx.LSTMCell(16, 16, rngs=nnx.Rngs(0))), spec(4, 32, 16))
     assert (report["cell"].matmul.forward, report["cell"].calls) == (524_288, 32)
