@@ -1,10 +1,11 @@
-"""A PyTorch GPT with a key-value cache and an optional sliding window."""
+"""A PyTorch GPT with a key-value cache, an optional sliding window and optional checkpointing."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Config:
     layers: int = 6
     hidden: int = 1024
     window: int | None = None
+    checkpointed: bool = False
 
 
 @dataclass
@@ -74,6 +76,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.checkpointed = config.checkpointed
         self.embed = nn.Embedding(config.vocabulary, config.width)
         self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
         self.norm = nn.LayerNorm(config.width)
@@ -82,5 +85,8 @@ class GPT(nn.Module):
     def forward(self, tokens: Tensor, cache: Cache | None = None) -> Tensor:
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer(x, cache)
+            if self.checkpointed and self.training:
+                x = checkpoint(layer, x, cache, use_reentrant=False)
+            else:
+                x = layer(x, cache)
         return self.head(self.norm(x))

@@ -9,7 +9,8 @@ IMAGE = spec(1, 3, 224, 224)
 @register_cost(FusedPool)
 def _(module, x):
     products = 4 * len(module.queries) * x.size  # the scores, then the weighted sum
-    return Cost(matmul=products, backward=Cost(matmul=2 * products), outputs=spec(*x.shape[:2]))
+    backward = Cost(matmul=2 * products)
+    return Cost(matmul=products, backward=backward, outputs=spec(*x.shape[:2]), saves=[x])
 
 
 @pytest.mark.flops_budget(forward="0.5 GMACs")

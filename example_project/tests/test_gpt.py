@@ -9,6 +9,11 @@ def test_training(flops):
     flops(GPT(Config()), spec(1, 256, dtype="int64"))
 
 
+@pytest.mark.flops_budget(peak_bytes="512 MiB", depth=2)
+def test_training_memory(flops):
+    flops(GPT(Config(checkpointed=True)), spec(8, 512, dtype="int64"))
+
+
 @pytest.mark.flops_budget(max_order={"seq": 1}, depth=0)
 def test_a_window_keeps_long_texts_linear(flops):
     masked = flops.using(attention="masked", dims={"seq": 64}, backward=False)
