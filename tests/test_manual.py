@@ -1,6 +1,10 @@
-"""The manual's examples run, and its figures are the code's."""
+"""The manual's examples run, and its figures and messages are the code's."""
 
+import ast
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,26 +13,65 @@ from pytest_flops.costs.formulas import FUSED
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+UPDATE = "--flops-update-baseline"
+TESTED_BELOW = "README.md", "tutorial.md"
 
 
 def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.parametrize(
+    "name", [name for name in PAGES if blocks(name, "python") and name not in TESTED_BELOW]
+)
 def test_examples(pytester, name):
     pytester.makepyfile(test_page="\n".join(blocks(name, "python")))
-    result = pytester.runpytest_subprocess("--flops-update-baseline", "--flops-strict")
+    result = pytester.runpytest_subprocess(UPDATE, "--flops-strict")
     # Most examples assert as they are imported.
     assert result.ret in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 def test_the_readmes_failure_is_the_real_one(pytester):
-    (example,), (failure,) = blocks("README.md", "python"), blocks("README.md", "text")
-    pytester.makepyfile(test_encoder=example)
-    pytester.runpytest_subprocess("--flops-update-baseline")
-    pytester.makepyfile(test_encoder=example.replace("2048", "2304") + "# edited")
+    example, (failure,) = "\n".join(blocks("README.md", "python")), blocks("README.md", "text")
+    pytester.makepyfile(test_models=example)
+    pytester.runpytest_subprocess(UPDATE, "--flops-strict").assert_outcomes(passed=2)
+    pytester.makepyfile(test_models=example.replace("model.gradient_checkpointing_enable()", ""))
+    printed = iter(pytester.runpytest_subprocess("-k", "llama").outlines)
+    assert [line for line in failure.splitlines() if line != "..." and line not in printed] == []
+
+
+def test_the_tutorial_shows_what_happens(pytester):
+    (example,), (baseline,) = blocks("tutorial.md", "python"), blocks("tutorial.md", "json")
+    failure, summary = blocks("tutorial.md", "text")
+    test = pytester.mkdir("tests") / "test_mlp.py"
+    test.write_text(example)
+    pytester.runpytest_subprocess(UPDATE).assert_outcomes(passed=1)
+    shown = json.loads(baseline)
+    written = json.loads((test.parent / "__flops__" / "test_mlp.json").read_text())
+    for file in shown, written:
+        del file["tests"]["test_mlp"]["model"]["libraries"]
+    assert shown == written
+
+    author = "-c", "user.name=Test", "-c", "user.email=test@example.com"
+    for command in ("init", "-b", "main"), ("add", "tests"), (*author, "commit", "-m", "Record"):
+        subprocess.run(["git", *command], cwd=pytester.path, check=True, capture_output=True)
+    test.write_text(example.replace("2048", "2304") + "# edited\n")
     assert failure in pytester.runpytest_subprocess().stdout.str()
+    pytester.runpytest_subprocess(UPDATE).assert_outcomes(passed=1)
+    diff = pytester.run(sys.executable, "-m", "pytest_flops", "diff", "main")
+    assert summary.strip() == diff.stdout.str().strip()
+
+
+def test_troubleshooting_quotes_real_messages():
+    texts = "\n".join(
+        node.value
+        for path in (ROOT / "pytest_flops").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    quoted = re.findall(r"^\| `([^`]+)` \|", PAGES["troubleshooting.md"].read_text(), re.M)
+    assert quoted
+    assert [message for message in quoted if message not in texts] == []
 
 
 def test_each_constant_is_documented():
