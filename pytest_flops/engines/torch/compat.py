@@ -21,6 +21,8 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.autograd.graph import Node as AutogradNode
 from torch.utils import _python_dispatch
 
+from pytest_flops.common import nest
+from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 
 _C: Any = torch._C  # its stubs lack most of these names
@@ -107,6 +109,30 @@ def with_inner_tensors(
     }
     copy: torch.Tensor = tensor.__tensor_unflatten__(parts, flat[1], tensor.size(), tensor.stride())
     return copy
+
+
+# Sharding
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+
+def has_dtensors(value: object) -> bool:
+    classes = loaded_types("torch.distributed.tensor:DTensor")
+    return bool(classes) and next(iter(nest.leaves(value, classes)), None) is not None
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, outside autograd. Any other tensor is all here."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def fsdp_state_classes() -> tuple[type, ...]:
+    """Their instances are part of a model, though they are no modules."""
+    return loaded_types(
+        f"{_FSDP}._fsdp_state:FSDPState",
+        f"{_FSDP}._fsdp_param_group:FSDPParamGroup",
+        f"{_FSDP}._fsdp_param:FSDPParam",
+    )
 
 
 # Dispatch

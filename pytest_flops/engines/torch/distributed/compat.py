@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_flops.common import nest
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.compat import OpOverload, has_kernel
@@ -120,16 +119,6 @@ def planning_functions() -> Iterator[types.FunctionType]:
                 yield function
 
 
-def has_dtensors(value: object) -> bool:
-    classes = loaded_types("torch.distributed.tensor:DTensor")
-    return bool(classes) and next(iter(nest.leaves(value, classes)), None) is not None
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, outside autograd. Any other tensor is all here."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def shard_swap_function() -> types.FunctionType | None:
     """What DTensor calls to move a tensor's sharding from one dimension to another."""
     function = _loaded("tensor._collective_utils", "shard_dim_alltoall")
@@ -146,15 +135,7 @@ def all_to_all(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
 # FSDP2
 
-_FSDP = "torch.distributed.fsdp._fully_shard"
-_FSDP_GROUP = f"{_FSDP}._fsdp_param_group:FSDPParamGroup"
-
-
-def fsdp_state_classes() -> tuple[type, ...]:
-    """Their instances are part of a model, though they are no modules."""
-    return loaded_types(
-        f"{_FSDP}._fsdp_state:FSDPState", _FSDP_GROUP, f"{_FSDP}._fsdp_param:FSDPParam"
-    )
+_FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 
 
 def wrap_fsdp_transfers(patches: Patches, around: Callable[..., object]) -> bool:

@@ -11,12 +11,11 @@ import torch
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.distributed.attention import attend_on_shards
-from pytest_flops.engines.torch.distributed.compat import has_dtensors, local
 from pytest_flops.engines.torch.forms import tensors_in
 from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.intercept.kernels import wrap_kernel
+from pytest_flops.engines.torch.intercept.sharded_attention import attend_on_shards
 from pytest_flops.engines.torch.rules import whole_calls
 from pytest_flops.engines.torch.rules.operators import operator_of
 from pytest_flops.engines.torch.rules.registry import Call, Fused
@@ -65,7 +64,7 @@ class Composites:
         call = operator.call(args, kwargs, None, self._context.masks)
         if op in _DROPOUT:
             return self._dropout(call, run)
-        if has_dtensors((args, kwargs)):  # their shapes are global, so the local calls count
+        if compat.has_dtensors((args, kwargs)):  # their shapes are global, so the local calls count
             result = attend_on_shards(call) if op is _ATTENTION else None
             return run() if result is None else result
         try:
@@ -97,7 +96,7 @@ class Composites:
     def _dropout(self, call: Call, run: Callable[[], object]) -> object:
         """An accelerator keeps a byte for each element, where a CPU keeps a whole number."""
         __tracebackhide__ = True
-        source, shard = call[0], local(call[0])
+        source, shard = call[0], compat.local_shard(call[0])
         if not (call["train"] and 0 < call["p"] < 1) or source.is_nested:
             return run()
         with self._meters.storages.first_shrunk(shard.numel(), not compat.is_on_gpu(shard)):

@@ -13,7 +13,6 @@ from pytest_flops.engines.shared.snapshot import Snapshot
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.values import Values, is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
-from pytest_flops.engines.torch.distributed.compat import fsdp_state_classes
 from pytest_flops.engines.torch.forms import Form
 from pytest_flops.engines.torch.meters.storages import Storages
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
@@ -43,7 +42,7 @@ class Substitutes:
         self._storages = storages
         self._values = values
         self._snapshot = Snapshot(
-            (torch.Tensor, Spec), self._swap, torch.nn.Parameter, fsdp_state_classes()
+            (torch.Tensor, Spec), self._swap, torch.nn.Parameter, compat.fsdp_state_classes()
         )
         self._swapped: dict[int, tuple[object, object]] = {}
         self._adopted: set[int] = set()

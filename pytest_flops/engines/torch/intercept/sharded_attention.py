@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from pytest_flops.engines.torch.compat import is_on_gpu
-from pytest_flops.engines.torch.distributed.compat import local
+from pytest_flops.engines.torch.compat import is_on_gpu, local_shard
 from pytest_flops.engines.torch.rules.registry import Call
 
 
@@ -22,7 +21,7 @@ def attend_on_shards(call: Call) -> torch.Tensor | None:
         place if isinstance(place, Shard) and place.dim < rank - 2 else Replicate()
         for place in query.placements
     ]
-    if tuple(kept) != query.placements and is_on_gpu(local(query)):
+    if tuple(kept) != query.placements and is_on_gpu(local_shard(query)):
         return None  # context parallelism has its own way
 
     def shard_of(tensor: DTensor, is_mask: bool = False) -> torch.Tensor:
