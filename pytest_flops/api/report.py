@@ -283,17 +283,17 @@ class Report(ModuleReport):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for `json.dumps`."""
-        return document(self._tree)
+        return dict(document(self._tree))
 
     def table(self, depth: int | None = None, width: int = 100) -> str:
         """A row for each module that costs anything, down to `depth` if that is given."""
         from pytest_flops.render.table import table  # imports Rich
 
-        return table(self.to_dict(), depth, width)
+        return table(document(self._tree), depth, width)
 
     def __str__(self) -> str:
         """The table, as deep as fits a screen."""
-        rows = [path_depth(path) for path, _ in costly_modules(self.to_dict(), None)]
+        rows = [path_depth(path) for path, _ in costly_modules(document(self._tree), None)]
         depth = 1
         while depth < max(rows) and sum(row <= depth + 1 for row in rows) <= _SCREEN_ROWS:
             depth += 1

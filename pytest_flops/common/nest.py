@@ -17,7 +17,7 @@ from typing import Any, TypeVar, overload
 
 from pytest_flops.common.loaded import loaded_types
 
-ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+ATOMS: frozenset[type] = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _COLLECTIONS = (abc.Mapping, abc.Sequence, abc.Set, abc.MappingView)
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array, collections.UserString)
 _OPAQUE_TYPES = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)

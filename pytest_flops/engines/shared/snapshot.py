@@ -56,7 +56,7 @@ class Snapshot:
     ) -> None:
         self._kind = kind
         self._swap = swap
-        self._modules_kind = (Callable, *like_modules)
+        self._like_modules = like_modules
         self._weights = kind if weights is None else weights
         self._roles: dict[type, _Role] = dict.fromkeys(nest.ATOMS, _Role.IGNORED)
         self._savers: dict[type, Callable[[Any], None] | None] = {}
@@ -175,9 +175,9 @@ class Snapshot:
             elif nest.is_opaque(cls):
                 self._roles[cls] = _Role.IGNORED
             else:
-                self._roles[cls] = (
-                    _Role.MODULE if issubclass(cls, self._modules_kind) else _Role.DATA
-                )  # type: ignore[arg-type]
+                is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+                is_module = is_callable or issubclass(cls, self._like_modules)
+                self._roles[cls] = _Role.MODULE if is_module else _Role.DATA
         return self._roles[cls]
 
     def _saver_of(self, cls: type) -> Callable[[Any], None] | None:
@@ -299,7 +299,7 @@ def _fill(container: Collection[object], contents: list[object]) -> None:
         for key, value in zip(contents[:half], contents[half:], strict=True):
             base.__setitem__(container, key, value)
     else:
-        (base.update if base is set else base.extend)(container, contents)
+        getattr(base, "update" if base is set else "extend")(container, contents)
 
 
 def _base_of(container: Collection[object]) -> Any:
