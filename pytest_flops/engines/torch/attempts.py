@@ -16,7 +16,7 @@ from pytest_flops.engines.torch import activity
 from pytest_flops.engines.torch.abstract.values import NeedsValues, Read, model_line
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
 from pytest_flops.engines.torch.forms import CPU, real_device
-from pytest_flops.engines.torch.isolation import process
+from pytest_flops.engines.torch.isolation import caches, process
 from pytest_flops.engines.torch.module_tree import modules_in
 from pytest_flops.engines.torch.passes import Step
 from pytest_flops.engines.torch.run import Run
@@ -94,6 +94,7 @@ def _attempt(run: Run, model: object, args: tuple[object, ...], kwargs: dict[str
     with patching.exclusive() as patches:
         patches.enter_context(activity.paused())
         process.isolate(patches, context.settings)
+        patches.callback(caches.forget_cached_tables, context.meters.storages)
         patches.callback(lambda: run.tree.notes.extend(context.substitutes.restore()))
         patches.callback(context.journal.undo)
         try:

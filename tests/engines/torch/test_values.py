@@ -216,3 +216,11 @@ def test_a_graph_that_the_user_built_is_untouched(count):
     assert stem.weight.grad is None
     features.sum().backward()
     assert stem.weight.grad is not None
+
+
+@pytest.mark.parametrize("size", [8, None])
+def test_a_cached_table_is_built_in_every_count(size):
+    table = functools.lru_cache(size)(lambda: torch.ones(WIDTH, WIDTH) @ torch.ones(WIDTH, WIDTH))
+    model = Call(lambda self, x: self.layer(x + table()[0]), layer=linear())
+    forwards = [pytest_flops.count(model, X).matmul.forward for _ in range(2)]
+    assert forwards == [U + 2 * WIDTH**3] * 2
