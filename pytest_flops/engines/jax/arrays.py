@@ -33,7 +33,7 @@ def dtype_of(spec: Spec) -> DTypeLike:
 
 def is_inexact(array: object) -> bool:
     dtype = dtype_of(array) if isinstance(array, Spec) else getattr(array, "dtype", None)
-    return dtype is not None and _has_fraction(dtype)
+    return dtype is not None and _has_fraction(dtype)  # type: ignore[arg-type]
 
 
 @functools.cache

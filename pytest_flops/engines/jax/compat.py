@@ -153,7 +153,8 @@ def stack_of(eqn: JaxprEqn) -> tuple[StackEntry, ...]:
 
 def with_stack(eqn: JaxprEqn, stack: Sequence[StackEntry]) -> JaxprEqn:
     source = eqn.source_info.replace(name_stack=_names.NameStack(tuple(stack)))
-    return eqn.replace(source_info=source)
+    moved: JaxprEqn = eqn.replace(source_info=source)
+    return moved
 
 
 def current_stack() -> tuple[StackEntry, ...]:

@@ -286,6 +286,10 @@ def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
         seen.clear()
 
 
+def keep_alive_with(node: Any, key: object, value: object) -> None:
+    node.metadata[key] = value
+
+
 def is_accumulating() -> bool:
     return type(running_node()) is ACCUMULATE_GRAD
 
@@ -308,7 +312,7 @@ def gradient_node(tensor: torch.Tensor) -> AutogradNode | None:
         _C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):
-        made: torch.Tensor = _Probe.apply(tensor)
+        made: torch.Tensor = _Probe.apply(tensor)  # type: ignore[no-untyped-call]
     return made.grad_fn and made.grad_fn.next_functions[0][0]
 
 
@@ -391,7 +395,10 @@ def graph_constants(module: Any) -> list[torch.Tensor]:
 
 def node_kinds(script: Any) -> Iterator[str]:
     """Of every node of a scripted method or function, and of those that it calls."""
-    graph = script.inlined_graph
+    try:
+        graph = script.inlined_graph
+    except RuntimeError:  # a method of a C++ class has no graph
+        return
     pending = list(graph.nodes())
     while pending:
         node = pending.pop()

@@ -52,7 +52,7 @@ class Step:
 
     def _substituted(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
         substitutes, modules = self._substitutes, self._run.modules
-        roots = _roots(self._model, {**dict(enumerate(args)), **kwargs})
+        roots = _roots(self._model, [*enumerate(args), *kwargs.items()])
         for path, root in roots.items():
             modules.add(root, path)
         for holder in (self._model, *roots.values()):
@@ -91,7 +91,8 @@ class Step:
                 result = nest.mapped(_asking_for_gradient, result, torch.Tensor)
         self._meters.storages.reveal_as_inputs()
         self._meters.storages.take_inputs(result)
-        return result
+        args, kwargs = result
+        return args, kwargs
 
     def _forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         __tracebackhide__ = True
@@ -161,11 +162,11 @@ class Step:
             )
 
 
-def _roots(model: object, arguments: dict[object, object]) -> dict[str, torch.nn.Module]:
+def _roots(model: object, arguments: list[tuple[int | str, object]]) -> dict[str, torch.nn.Module]:
     """The modules that get rows, by path. A function's are those that it is given."""
     if held := modules_in(getattr(model, "__self__", model)):
         return held
-    given = [item for item in arguments.items() if isinstance(item[1], torch.nn.Module)]
+    given = [(key, item) for key, item in arguments if isinstance(item, torch.nn.Module)]
     if len(given) == 1:
         return {"": given[0][1]}
     code = getattr(model, "__code__", None)

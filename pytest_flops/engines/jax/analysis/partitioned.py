@@ -66,7 +66,7 @@ class Partitioned:
         self._devices, found = devices, defaultdict(list)
         for step in steps:
             found[_number_of(step, is_inherited=step.collective(devices) is not None)].append(step)
-        self._steps.update({None: []} | found)
+        self._steps.update({None: [], **found})
         for instruction in program.walk():
             if own := self._own(instruction.eqn):
                 self._by_signature.setdefault(_signature(instruction.eqn), own)

@@ -68,7 +68,7 @@ def partitioned_text(
     with tempfile.TemporaryDirectory() as folder, compat.without_compilation_cache():
         try:
             lowered = jax.jit(program, out_shardings=outputs, keep_unused=True).lower(*arguments)
-            lowered.compile({**_OPTIONS, "xla_dump_to": folder})
+            lowered.compile({**_OPTIONS, "xla_dump_to": folder})  # type: ignore[dict-item]
         except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
             raise FlopsError(
                 f"partition=True could not compile the model for {mesh.size} host devices: "

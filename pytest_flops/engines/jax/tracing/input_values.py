@@ -65,7 +65,7 @@ def allow_reads(patches: Patches, given: Mapping[Var, Array], activity: Activity
     def read(
         convert: Callable[[Value], object],
         original: Callable[..., object],
-        tracer: Tracer,
+        tracer: Tracer,  # type: ignore[type-arg]
         /,
         *args: object,
         **kwargs: object,

@@ -140,7 +140,10 @@ class _Sharing:
         renaming = self._scopes.name_for(Renaming(dict(zip(names, form.scope_names, strict=True))))
         stack = (*compat.stack_of(first)[: run.depth], compat.scope_entry(renaming))
         source = compat.with_stack(first, stack).source_info
-        return call.replace(invars=form.inputs, outvars=form.outputs, source_info=source)
+        eqn: JaxprEqn = call.replace(
+            invars=[*form.inputs], outvars=form.outputs, source_info=source
+        )
+        return eqn
 
     def _jitted(self, run: _Run, form: _Form) -> JaxprEqn:
         eqns = self._eqns[run.span.start : run.span.stop]
@@ -164,7 +167,7 @@ class _Forms:
         self,
         eqns: Sequence[JaxprEqn],
         inputs: Sequence[Var],
-        outputs: Sequence[Var],
+        outputs: Sequence[Var | Literal],
         depth: int,
     ) -> _Form:
         inputs = list(inputs)
@@ -204,7 +207,7 @@ class _Forms:
                 positions[var] = len(positions)
         key += tuple(map(operand, outputs)), tuple(var.aval for var in inputs)
         number = self._numbers.setdefault(tuple(key), len(self._numbers))
-        return _Form(number, inputs, list(outputs), list(names))
+        return _Form(number, inputs, [var for var in outputs if isinstance(var, Var)], list(names))
 
     def _whole(self, closed: ClosedJaxpr | Jaxpr) -> _Form:
         jaxpr = compat.opened(closed)

@@ -9,6 +9,7 @@ saves is multiplied by the carrier, which makes it a residual in JAX's own eyes.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +109,7 @@ class StandIn:
         )
 
 
-def _is_traced_data(array: Array) -> bool:
+def _is_traced_data(array: Array) -> TypeGuard[jax.Array]:
     return isinstance(array, Tracer) and not is_key(array.dtype)
 
 

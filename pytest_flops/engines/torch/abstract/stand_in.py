@@ -30,7 +30,8 @@ class StandIns:
         forms = list(nest.leaves(outputs, Form))
         if not forms:
             return outputs or None
-        tensors = iter(_StandIn.apply(self, forms, *tensors_in(operands)))
+        inputs = tensors_in(operands)
+        tensors = iter(_StandIn.apply(self, forms, *inputs))  # type: ignore[no-untyped-call]
         return nest.mapped(lambda form: next(tensors), outputs, Form)
 
     def gradients(self, ctx: Any, operands: list[Layout | None]) -> tuple[torch.Tensor | None, ...]:

@@ -68,7 +68,8 @@ class Weightless(Backed):
         self.form, self.backing = form, storage
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        memory = _WeightlessStorage(self.backing.nbytes, device="meta")
+        size = self.backing.nbytes
+        memory = _WeightlessStorage(size, device="meta")  # type: ignore[no-untyped-call]
         memory.backing = self.backing
         return memory
 

@@ -178,7 +178,8 @@ class Substitutes:
 def as_input(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that asks for a gradient and, unlike a leaf, may be changed in place."""
     with torch.enable_grad():
-        result: torch.Tensor = _PassThrough.apply(torch.empty(0, requires_grad=True), [tensor])
+        anchor = torch.empty(0, requires_grad=True)
+        result: torch.Tensor = _PassThrough.apply(anchor, [tensor])  # type: ignore[no-untyped-call]
     return result
 
 

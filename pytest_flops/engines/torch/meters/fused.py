@@ -82,7 +82,7 @@ class FusedCalls:
         self._expect_backward(region, operation, cost, weakref.ref(edges), is_kept, if_unknown)
         for node in filter(None, (tensor.grad_fn for tensor in results)):
             if compat.sequence_number(node) >= first:
-                node.metadata[self] = edges  # so that we do not keep the graph alive
+                compat.keep_alive_with(node, self, edges)  # we must not keep the graph alive
                 if isinstance(node, compat.PYTHON_NODE):  # its backward may run no operator
                     node.register_prehook(self._on_gradient)
         return result

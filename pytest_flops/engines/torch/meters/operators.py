@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import tensors_in
@@ -19,6 +20,8 @@ from pytest_flops.model.operation import FREE, Operation, Work
 from pytest_flops.model.tree import join_path
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
+
+_LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
 class OperatorMeter:
@@ -75,7 +78,7 @@ class OperatorMeter:
         """Ask the operator's rule."""
         if frame.muted and (frame.region is None or frame.region.has_run is not False):
             return
-        if args and torch.nn.parameter.is_lazy(args[0]):  # it has no shape yet
+        if args and isinstance(args[0], _LAZY):  # it has no shape yet
             return
         tree, call = self._meters.tree, operator.call(args, kwargs, result, self._known)
         if operator.rule is None:
