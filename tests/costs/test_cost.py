@@ -23,7 +23,7 @@ def test_nonsense_costs(fields):
 
 def test_a_target_must_be_one_of_the_known_kinds():
     with pytest.raises(FlopsError, match="The target is a module class"):
-        register_cost(lambda: None)
+        register_cost(3)
 
 
 def test_specs():

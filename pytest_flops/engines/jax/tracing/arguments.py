@@ -141,9 +141,9 @@ class Packed:
         return array
 
     def rebuilt(self, tracers: Sequence[jax.Array]) -> Any:
-        self._containers.given.update(
-            zip(map(compat.variable_of, tracers), self.given, strict=True)
-        )
+        for tracer, given in zip(tracers, self.given, strict=True):
+            if isinstance(tracer, Tracer):  # Keras builds a model on symbols of its own
+                self._containers.given[compat.variable_of(tracer)] = given
         remaining = iter(tracers)
         return self._substituted(lambda array: next(remaining), self._merge)
 
