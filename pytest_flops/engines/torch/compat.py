@@ -26,6 +26,7 @@ from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 
 _C: Any = torch._C  # its stubs lack most of these names
+_Function = Callable[..., object]
 
 # Tensors
 
@@ -161,16 +162,32 @@ def enable_autocast(cast: torch.autocast, is_enabled: bool) -> None:
     cast._enabled = is_enabled
 
 
-def wrap_input_casts(patches: Patches, around: Callable[..., object]) -> None:
+def wrap_input_casts(patches: Patches, around: _Function) -> None:
     """The casts of `custom_fwd` will go through `around(original, value, device_type, dtype)`."""
     patches.wrap(torch.amp.autocast_mode, "_cast", around)
 
 
+def _selective_modes() -> tuple[type, ...]:
+    checkpoint = importlib.import_module("torch.utils.checkpoint")
+    return checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+
+
 def is_selective_checkpoint() -> bool:
     """Whether a selective checkpoint decides which of the running operators' results to keep."""
-    checkpoint = importlib.import_module("torch.utils.checkpoint")
-    modes = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+    modes = _selective_modes()
     return any(isinstance(m, modes) for m in _python_dispatch._get_current_dispatch_mode_stack())
+
+
+def wrap_checkpoint_policies(patches: Patches, bind: Callable[[_Function], _Function]) -> None:
+    """Selective checkpoints will ask `bind(policy)` what to save."""
+
+    def around(original: _Function, mode: Any, /, *args: object, **kwargs: object) -> None:
+        original(mode, *args, **kwargs)
+        if hasattr(mode, "policy_fn"):  # newer versions ask only in the forward pass
+            mode.policy_fn = bind(mode.policy_fn)
+
+    for cls in _selective_modes():
+        patches.wrap(cls, "__init__", around)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -192,7 +209,7 @@ def decompose(op: OpOverload, *args: object, **kwargs: object) -> object:
 
 
 @contextlib.contextmanager
-def kernel_wrapped(op: OpOverload, around: Callable[..., object]) -> Iterator[None]:
+def kernel_wrapped(op: OpOverload, around: _Function) -> Iterator[None]:
     """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
     library = torch.library.Library(op.namespace, "IMPL")
     try:
@@ -204,7 +221,7 @@ def kernel_wrapped(op: OpOverload, around: Callable[..., object]) -> Iterator[No
         library._destroy()
 
 
-def _kernel_of(op: OpOverload, key: str) -> Callable[..., object]:
+def _kernel_of(op: OpOverload, key: str) -> _Function:
     if hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(op, key).call_boxed
 
@@ -225,8 +242,8 @@ def _autograd_keys() -> list[str]:
 
 
 def _with_keys(
-    around: Callable[..., object],
-    original: Callable[..., object],
+    around: _Function,
+    original: _Function,
     keys: object,
     /,
     *args: object,
@@ -257,6 +274,7 @@ graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backwa
 running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
 ACCUMULATE_GRAD: type = _C._functions.AccumulateGrad
 PYTHON_NODE: type = _C._FunctionBase
+SHALLOW_GRAPH = 5000  # nodes, which the C stack can free recursively
 
 
 def sequence_number(node: AutogradNode) -> int:
@@ -271,19 +289,24 @@ def accumulated_leaf(node: Any) -> torch.Tensor:
 def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
     """Whether the graph of `roots` has a node that was made before this sequence number."""
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = dict.fromkeys(pending)
-    try:
-        while pending:
-            node = pending.pop()
-            if type(node) is not ACCUMULATE_GRAD and node._sequence_nr() < number:
-                return True
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen:
-                    seen[following] = None
-                    pending.append(following)
-        return False
-    finally:
-        seen.clear()
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if type(node) is not ACCUMULATE_GRAD and node._sequence_nr() < number:
+            return True
+        if len(seen) > SHALLOW_GRAPH:
+            free_without_recursion(node)
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return False
+
+
+def free_without_recursion(node: AutogradNode) -> None:
+    """PyTorch frees the nodes that Python has seen recursively, so a long loop's graph overflows
+    the C stack. Python frees nested containers within a bounded depth, so one holds the edges."""
+    keep_alive_with(node, "pytest_flops", node.next_functions)
 
 
 def keep_alive_with(node: Any, key: object, value: object) -> None:
@@ -337,15 +360,13 @@ def is_wanted(node: AutogradNode) -> bool:
         return True
 
 
-def wrap_recomputation(
-    patches: Patches, bind: Callable[[Callable[..., object]], Callable[..., object]]
-) -> None:
+def wrap_recomputation(patches: Patches, bind: Callable[[_Function], _Function]) -> None:
     """Non-reentrant checkpoints will redo their work through `bind(function)`."""
 
     def around(
         original: Callable[..., None],
         frame: object,
-        recompute: Callable[..., object],
+        recompute: _Function,
         *args: object,
         **kwargs: object,
     ) -> None:
@@ -355,7 +376,7 @@ def wrap_recomputation(
     patches.wrap(checkpoint._CheckpointFrame, "__init__", around)
 
 
-def wrap_backward_passes(patches: Patches, around: Callable[..., object]) -> None:
+def wrap_backward_passes(patches: Patches, around: _Function) -> None:
     """`backward` and `grad` will go through `around(original, roots, gradients, ...)`."""
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
@@ -407,12 +428,18 @@ def node_kinds(script: Any) -> Iterator[str]:
 
 
 def unpacked(packed: Any) -> object:
-    """The weight and bias inside a quantized module's packed object."""
+    """The weights and biases inside a quantized module's packed object, as they are stored."""
+    registered_as = packed._type().qualified_name().removeprefix("__torch__.torch.classes.")
+    if registered_as == "quantized.EmbeddingPackedParamsBase":
+        return torch.ops.quantized.embedding_bag_unpack(packed)
+    if registered_as == "quantized.LinearPackedParamsBase":
+        weight, bias = packed.unpack()
+        return weight if weight.is_quantized else weight.half(), bias
     if packed._has_method("unpack"):
         return packed.unpack()
-    if packed._type().qualified_name().endswith(".EmbeddingPackedParamsBase"):
-        return torch.ops.quantized.embedding_bag_unpack(packed)
-    return packed.__getstate__()[0] if packed._has_method("__getstate__") else None
+    state = packed.__getstate__()[0] if packed._has_method("__getstate__") else None
+    # A recurrent cell's holds packed layers, and repeats their biases.
+    return list(map(unpacked, nest.leaves(state, torch.ScriptObject))) or state
 
 
 # Higher-order operators
@@ -420,6 +447,20 @@ def unpacked(packed: Any) -> object:
 
 def higher_order(module: str, name: str) -> Any:
     return getattr(importlib.import_module(f"torch._higher_order_ops.{module}"), name)
+
+
+def allow_eager_associative_scan(patches: Patches) -> None:
+    """Older versions have it call itself until it is being compiled, which a count prevents."""
+    module = importlib.import_module("torch._higher_order_ops.associative_scan")
+
+    @contextlib.contextmanager
+    def as_if_compiling() -> Iterator[None]:
+        with Patches() as flags:
+            flags.set(torch.compiler, "_is_compiling_flag", True)
+            yield
+
+    if not hasattr(module, "_maybe_compile_and_run_fn"):
+        patches.set(module, "_set_compilation_env", as_if_compiling)
 
 
 def flex_attention_statistics() -> int:

@@ -74,6 +74,7 @@ class Ownership:
         self._starts = [0]
         self._owners = [self._marked]
         self._last: tuple[object, Frame] = None, self._marked
+        self._nodes_seen = 0
         self.saw_backward = False
 
     @property
@@ -110,6 +111,9 @@ class Ownership:
         number = compat.sequence_number(node)
         if self._last[0] == (number, task, phase):
             return self._last[1]
+        self._nodes_seen += 1
+        if self._nodes_seen > compat.SHALLOW_GRAPH:
+            compat.free_without_recursion(node)
         origin = self._owners[bisect.bisect_right(self._starts, number) - 1]
         region = origin.region
         if region is not None and not top.muted and region.charged_in != task:

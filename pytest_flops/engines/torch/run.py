@@ -17,6 +17,7 @@ from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.activity import Activity
 from pytest_flops.engines.torch.distributed.interceptor import Distributed
 from pytest_flops.engines.torch.intercept.backward import BackwardPasses
+from pytest_flops.engines.torch.intercept.checkpoint_policies import CheckpointPolicies
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.cuda import Cuda
@@ -102,6 +103,7 @@ class Run:
                 Triton(context, declared),
                 composites,
                 HigherOrder(context),
+                CheckpointPolicies(context.meters.activity),
                 BackwardPasses(context, self._leaves),
                 ModuleCalls(context, declared, self.modules, self._model),
                 Distributed(context, mode, self.modules),

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 
+import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,6 +95,9 @@ def assert_counted_exactly(report, model, *args, **kwargs):
     own = {path: module.own.matmul.forward for path, module in report.modules.items()}
     assert {path: flops for path, flops in own.items() if flops} == forward
     assert matmul(report) == (forward.total(), backward)
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 
 
 class Call(torch.nn.Module):

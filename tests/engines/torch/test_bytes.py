@@ -75,6 +75,29 @@ def test_dropout_keeps_a_byte_for_each_element(count):
     assert report["1"].activation_bytes == 32 * 256
 
 
+def test_a_transformer_layer_matches_the_published_formula(count):
+    """Korthikanti et al., "Reducing Activation Recomputation in Large Transformer Models"."""
+    s, b, h, a = 128, 2, 256, 4
+
+    def forward(m, x):
+        y = m.n1(x)
+        q, k, v = (layer(y).view(s, b * a, -1).transpose(0, 1) for layer in m.qkv)
+        weights = F.dropout((q @ k.mT).softmax(-1), 0.1)
+        x = x + F.dropout(m.out((weights @ v).transpose(0, 1).reshape(s, b, h)), 0.1)
+        return x + F.dropout(m.mlp(m.n2(x)), 0.1)
+
+    model = Call(
+        forward,
+        n1=nn.LayerNorm(h),
+        qkv=nn.ModuleList(nn.Linear(h, h) for _ in range(3)),
+        out=nn.Linear(h, h),
+        n2=nn.LayerNorm(h),
+        mlp=nn.Sequential(nn.Linear(h, 4 * h), nn.GELU(), nn.Linear(4 * h, h)),
+    )
+    report = count(model.bfloat16(), spec(s, b, h, dtype="bfloat16"))
+    assert report.activation_bytes == pytest.approx(s * b * h * (34 + 5 * a * s / h), rel=0.01)
+
+
 def test_activations_are_unknown_without_a_backward_pass(count):
     assert count.using(backward=False)(mlp(), X).activation_bytes is None
 

@@ -1,7 +1,5 @@
 """What the engine relies on in PyTorch's private API, so that a change there fails here first."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
@@ -118,9 +116,9 @@ def test_flex_attention_can_be_allowed_a_gradient_on_the_cpu():
     from torch.nn.attention import flex_attention
 
     q = torch.ones(1, 1, 4, 16, requires_grad=True)
-    with contextlib.ExitStack() as stack:
-        compat.allow_flex_attention_anywhere(stack.enter_context(Patches()))
+    check = flex_attention._validate_device
+    with Patches() as patches:
+        compat.allow_flex_attention_anywhere(patches)
         assert flex_attention._validate_device(q, q, q) is None
-    with pytest.raises(NotImplementedError):
-        flex_attention._validate_device(q, q, q)
+    assert flex_attention._validate_device is check
     assert callable(compat.higher_order("flex_attention", "math_attention"))

@@ -8,6 +8,7 @@ from torch import nn
 
 import pytest_flops
 from pytest_flops import Cost, UncountedWarning, spec
+from tests.engines.torch.reference import needs_torchscript
 
 np = pytest.importorskip("numpy")
 X = spec(4, 16)
@@ -135,7 +136,7 @@ def test_an_address_is_never_null(reach):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+@needs_torchscript
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_torchscript_nodes_with_their_own_kernels_are_listed(count):
     convolution = torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval())

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import pytest_flops
 from pytest_flops import FlopsError, UncountedWarning, spec
 from tests.engines.sizes import ROWS, WIDTH, U, X, matmul
-from tests.engines.torch.reference import Call, executed_matmul, linear
+from tests.engines.torch.reference import Call, executed_matmul, linear, needs_torchscript
 
 
 def two_layers():
@@ -234,8 +234,10 @@ def test_scan_operators(count):
     [
         torch.compile,
         lambda model: model.compile() or model,
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, torch.ones(ROWS, WIDTH)),
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(
+            lambda m: torch.jit.trace(m, torch.ones(ROWS, WIDTH)), marks=needs_torchscript
+        ),
         torch.fx.symbolic_trace,
         lambda model: torch.export.export(model, (torch.ones(ROWS, WIDTH),)).module(),
         nn.DataParallel,

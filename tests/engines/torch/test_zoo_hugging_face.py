@@ -170,6 +170,18 @@ def test_gradient_checkpointing(reentrant):
     assert report.matmul.recompute == report.matmul.backward - plain.matmul.backward > 0
 
 
+def test_mixtrals_eager_experts_at_real_size():
+    config = hf.MixtralConfig(num_hidden_layers=4, experts_implementation="eager")
+    with torch.device("meta"):
+        model = hf.MixtralForCausalLM(config)
+    n, h = 512, config.hidden_size
+    report = count.using(execute="sample")(model, spec(1, n, dtype="int64"))
+    attention = 2 * n * h * (2 * h + 2 * h // 4) + 4 * n * n * h
+    experts = 2 * n * h * (8 + 2 * 3 * config.intermediate_size)
+    layers, head = 4 * (attention + experts), 2 * n * h * config.vocab_size
+    assert matmul(report) == (layers + head, 2 * (layers + head))
+
+
 def test_lora():
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
     model, inputs = peft.get_peft_model(build("llama"), config), text()

@@ -7,6 +7,7 @@ from torchvision import models
 
 from pytest_flops import count, spec
 from tests.engines.sizes import matmul
+from tests.engines.torch.memory_reference import assert_bytes_agree
 from tests.engines.torch.reference import assert_counted_exactly
 
 CLASSIFIERS = """
@@ -53,6 +54,13 @@ def test_torchvision_classifier(name):
 @pytest.mark.parametrize("name", TIMM.split())
 def test_timm_classifier(name):
     check(timm.create_model(name), torch.randn(2, 3, 224, 224))
+
+
+@pytest.mark.parametrize("name", TIMM.split())
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_timm_bytes(name, training):
+    model, x = timm.create_model(name).train(training), torch.randn(2, 3, 224, 224)
+    assert_bytes_agree(count(model, x), model, x)
 
 
 @pytest.mark.parametrize("name", ["lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large"])

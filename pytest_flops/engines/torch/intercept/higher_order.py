@@ -32,11 +32,13 @@ class HigherOrder:
 
     def install(self, patches: Patches) -> None:
         compat.allow_flex_attention_anywhere(patches)
+        compat.allow_eager_associative_scan(patches)
         for module, cls, handler in (
             ("cond", "CondOp", self._cond),
             ("while_loop", "WhileLoopOp", _while_loop),
             ("map", "MapImpl", _map),
             ("scan", "ScanOp", _scan),
+            ("associative_scan", "AssociativeScanOp", _associative_scan),
             ("flex_attention", "FlexAttentionHOP", self._flex_attention),
         ):
             around = functools.partial(self._if_counting, handler)
@@ -148,6 +150,11 @@ def _scan(
         carried = results[: len(carried)]
         rows.append(results[len(carried) :])
     return [*carried, *_stacked(rows)]
+
+
+def _associative_scan(combine: _Body, xs: _Tensors, additional_inputs: _Tensors) -> object:
+    scan = compat.higher_order("associative_scan", "generic_associative_scan")
+    return scan(combine, xs, additional_inputs=additional_inputs)
 
 
 def _one_score(score_mod: Callable[..., torch.Tensor], query: torch.Tensor) -> torch.Tensor:

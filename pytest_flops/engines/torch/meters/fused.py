@@ -83,6 +83,7 @@ class FusedCalls:
         for node in filter(None, (tensor.grad_fn for tensor in results)):
             if compat.sequence_number(node) >= first:
                 compat.keep_alive_with(node, self, edges)  # we must not keep the graph alive
+                compat.free_without_recursion(node)
                 if isinstance(node, compat.PYTHON_NODE):  # its backward may run no operator
                     node.register_prehook(self._on_gradient)
         return result
