@@ -27,7 +27,7 @@ def test_a_long_loops_graph_does_not_overflow_the_stack():
         class Loop(torch.nn.Linear):
             def forward(self, x):
                 x = super().forward(x)
-                for _ in range(15_000):
+                for _ in range(25_000):
                     x = x.neg()
                 return x
 
@@ -40,7 +40,7 @@ def test_a_long_loops_graph_does_not_overflow_the_stack():
             del loss
             print("survived")
 
-        threading.stack_size(2 << 20)
+        threading.stack_size(4 << 20)
         threading.Thread(target=main).start()
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
