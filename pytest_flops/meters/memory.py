@@ -29,12 +29,12 @@ class LiveMemory:
 
     def __init__(self, root: Node) -> None:
         self.blocks: list[Block] = []
-        self._places = [(root, Phase.FORWARD)]
+        self._owners, self._phases = [root], [Phase.FORWARD]  # of each moment
 
     @property
     def now(self) -> int:
         """The number of the next moment."""
-        return len(self._places)
+        return len(self._owners)
 
     def existing(self, nbytes: int, kind: MemoryKind) -> Block:
         """A block that was there before the step, however late it is discovered."""
@@ -45,19 +45,20 @@ class LiveMemory:
     def allocate(
         self, nbytes: int, owner: Node, phase: Phase, kind: MemoryKind = MemoryKind.TEMPORARIES
     ) -> Block:
-        block = Block(nbytes, kind, len(self._places))
-        self._places.append((owner, phase))
+        block = Block(nbytes, kind, len(self._owners))
+        self._owners.append(owner)
+        self._phases.append(phase)
         self.blocks.append(block)
         return block
 
     def release(self, block: Block) -> None:
-        block.end = len(self._places)
+        block.end = len(self._owners)
 
     def allocator_of(self, block: Block) -> Node:
-        return self._places[block.start][0]
+        return self._owners[block.start]
 
     def peak(self) -> Peak:
-        moments = len(self._places)
+        moments = len(self._owners)
         changes = [0] * moments
         for block in self.blocks:
             changes[block.start] += block.nbytes
@@ -66,7 +67,7 @@ class LiveMemory:
         alive = list(itertools.accumulate(changes))
         stride = -(-moments // _TIMELINE_LENGTH)
         fullest = [
-            max(range(start, min(start + stride, moments)), key=alive.__getitem__)
+            alive.index(max(alive[start : start + stride]), start)
             for start in range(0, moments, stride)
         ]
         highest = max(fullest, key=alive.__getitem__)
@@ -76,8 +77,7 @@ class LiveMemory:
                 by_kind[block.kind] += block.nbytes
 
         def moment(index: int) -> Moment:
-            node, phase = self._places[index]
-            which = "forward" if phase is Phase.FORWARD else "backward"
-            return Moment(alive[index], node.path, which)
+            which = "forward" if self._phases[index] is Phase.FORWARD else "backward"
+            return Moment(alive[index], self._owners[index].path, which)
 
         return Peak(*moment(highest), by_kind, tuple(map(moment, fullest)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pytest_flops.meters.memory import Block, LiveMemory
 from pytest_flops.meters.sums import readings
@@ -22,8 +22,8 @@ class Stream:
         self.memory = LiveMemory(tree.root)
 
     def emit(self, operation: Operation, owner: Node, phase: Phase, repeats: int = 1) -> None:
-        key = operation, phase
-        owner.records[key] = owner.records.get(key, 0) + repeats
+        key, records = (operation, phase), owner.records
+        records[key] = records.get(key, 0) + repeats
 
     def emit_shared(
         self, operation: Operation, owners: Sequence[Node], phase: Phase, repeats: int = 1
@@ -50,10 +50,10 @@ class Stream:
         tree.record_version(tree.framework)
         nodes = list(tree.root.walk())
         tree.nodes = {node.path: node for node in nodes}
-        read = functools.cache(readings)
+        # Equal layers have equal records, which are then read once.
+        read = functools.cache(functools.partial(_figures_of, functools.cache(readings)))
         for node in reversed(nodes):
-            for key, repeats in node.records.items():
-                _add(node.own, read(*key), repeats)
+            node.own = read(*node.records.items()) | node.own
             node.whole = dict(node.own)
             for child in node.children:
                 _add(node.whole, child.whole.items())
@@ -61,6 +61,16 @@ class Stream:
         tree.peak = self.memory.peak()
         tree.root.whole["peak_bytes"] = tree.peak.bytes
         return tree
+
+
+def _figures_of(
+    read: Callable[[Operation, Phase], Iterable[tuple[str, int]]],
+    *records: tuple[tuple[Operation, Phase], int],
+) -> dict[str, int]:
+    figures: dict[str, int] = {}
+    for (operation, phase), repeats in records:
+        _add(figures, read(operation, phase), repeats)
+    return figures
 
 
 def _add(figures: dict[str, int], amounts: Iterable[tuple[str, int]], repeats: int = 1) -> None:

@@ -17,7 +17,7 @@ _FIGURES_OF_PHASE = {
 
 
 def _by_pass(work: Work, phase: Phase, per_device: bool) -> Readings:
-    for which in _FIGURES_OF_PHASE[phase]:
+    for which in _FIGURES_OF_PHASE[phase] if any(work) else ():
         yield flops_name(which, False, per_device), sum(work)
         yield flops_name(which, True, per_device), work.matmul
 

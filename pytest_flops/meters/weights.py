@@ -15,6 +15,11 @@ def add_weights(nodes: Sequence[Node]) -> None:
     # Many layers may share the same large module, whose weights are then gathered once.
     gathered: dict[frozenset[Node], tuple[_Weights, dict[str, int]]] = {}
     for node in reversed(nodes):
+        if not (node.children or node.shared):
+            below[node] = node.weights, frozenset()
+            node.own.update(own := _total(node.weights.values()))
+            node.whole.update(own)
+            continue
         weights, shared = dict(node.weights), set(node.shared)
         for child_weights, child_shared in map(below.pop, node.children):
             weights.update(child_weights)

@@ -10,6 +10,7 @@ import functools
 import importlib
 import importlib.util
 import math
+import operator
 import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.autograd.graph import Node as AutogradNode
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 
 from pytest_flops.common import nest
 from pytest_flops.common.loaded import loaded_types
@@ -81,6 +82,7 @@ def _sparse_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
 
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_WRAP_NOTHING = (torch.Tensor, torch.nn.Parameter)
 
 
 def _flattened(tensor: Any) -> tuple[dict[str, object], object] | None:
@@ -92,7 +94,7 @@ def _flattened(tensor: Any) -> tuple[dict[str, object], object] | None:
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """The parts of a sparse tensor, or of a subclass that wraps others. None for a plain one."""
-    if flat := _flattened(tensor):
+    if type(tensor) not in _WRAP_NOTHING and (flat := _flattened(tensor)):
         return [part for part in flat[0].values() if isinstance(part, torch.Tensor)]
     return _sparse_parts(tensor) if tensor.layout in _SPARSE else None
 
@@ -167,15 +169,13 @@ def wrap_input_casts(patches: Patches, around: _Function) -> None:
     patches.wrap(torch.amp.autocast_mode, "_cast", around)
 
 
-def _selective_modes() -> tuple[type, ...]:
-    checkpoint = importlib.import_module("torch.utils.checkpoint")
-    return checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
+_SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 
 
 def is_selective_checkpoint() -> bool:
     """Whether a selective checkpoint decides which of the running operators' results to keep."""
-    modes = _selective_modes()
-    return any(isinstance(m, modes) for m in _python_dispatch._get_current_dispatch_mode_stack())
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, _SELECTIVE_MODES) for mode in modes)
 
 
 def wrap_checkpoint_policies(patches: Patches, bind: Callable[[_Function], _Function]) -> None:
@@ -186,7 +186,7 @@ def wrap_checkpoint_policies(patches: Patches, bind: Callable[[_Function], _Func
         if hasattr(mode, "policy_fn"):  # newer versions ask only in the forward pass
             mode.policy_fn = bind(mode.policy_fn)
 
-    for cls in _selective_modes():
+    for cls in _SELECTIVE_MODES:
         patches.wrap(cls, "__init__", around)
 
 
@@ -275,10 +275,7 @@ running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
 ACCUMULATE_GRAD: type = _C._functions.AccumulateGrad
 PYTHON_NODE: type = _C._FunctionBase
 SHALLOW_GRAPH = 5000  # nodes, which the C stack can free recursively
-
-
-def sequence_number(node: AutogradNode) -> int:
-    return int(node._sequence_nr())
+sequence_number: Callable[[AutogradNode], int] = operator.methodcaller("_sequence_nr")
 
 
 def accumulated_leaf(node: Any) -> torch.Tensor:
@@ -372,7 +369,6 @@ def wrap_recomputation(patches: Patches, bind: Callable[[_Function], _Function])
     ) -> None:
         original(frame, bind(recompute), *args, **kwargs)
 
-    checkpoint = importlib.import_module("torch.utils.checkpoint")
     patches.wrap(checkpoint._CheckpointFrame, "__init__", around)
 
 

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from pytest_flops.common import nest
 from pytest_flops.engines.torch.adapters.catalogue import Catalogue
-from pytest_flops.engines.torch.adapters.protocol import Weight
+from pytest_flops.engines.torch.adapters.protocol import Adapter, Weight
 from pytest_flops.engines.torch.forms import bytes_of
 from pytest_flops.engines.torch.meters.storages import Storages
 from pytest_flops.model.peak import MemoryKind
@@ -44,7 +44,7 @@ class ModuleTree:
             node = self.nodes[id(module)] = self._tree.node(path)
             node.kind = adapter.kind(module)
             self.modules.append(module)
-            self._record_weights(node, module)
+            self._record_weights(node, module, adapter)
             if spelling != path:
                 self._tree.aliases[spelling] = path
             for name, child, old_name in reversed(list(adapter.children(module))):
@@ -59,13 +59,14 @@ class ModuleTree:
             if id(module) not in self._unlisted and id(module) not in self.nodes:
                 self._unlisted.add(id(module))
                 found.append(module)
-                self._record_weights(self._tree.root, module)
-                pending += [c.module for c in self._catalogue.adapter_of(module).children(module)]
+                adapter = self._catalogue.adapter_of(module)
+                self._record_weights(self._tree.root, module, adapter)
+                pending += [child.module for child in adapter.children(module)]
         self._held += found
         return found
 
-    def _record_weights(self, node: Node, module: torch.nn.Module) -> None:
-        for weight in self._catalogue.adapter_of(module).weights(module):
+    def _record_weights(self, node: Node, module: torch.nn.Module, adapter: Adapter) -> None:
+        for weight in adapter.weights(module):
             if is_lazy(weight.tensor):
                 self._lazy.append((node, module))
                 continue
@@ -81,7 +82,7 @@ class ModuleTree:
         for node, module in lazy:
             if self.nodes.get(id(module)) is node:
                 node.weights.clear()
-            self._record_weights(node, module)
+            self._record_weights(node, module, self._catalogue.adapter_of(module))
 
 
 def _identity(weight: Weight) -> Hashable:

@@ -73,7 +73,9 @@ class Ownership:
         self._marked = self._stack[0]
         self._starts = [0]
         self._owners = [self._marked]
-        self._last: tuple[object, Frame] = None, self._marked
+        # A backward pass runs many operators in a row for the same node, and the same owner.
+        self._last, self._last_number = self._marked, -1
+        self._last_origin: Frame | None = None
         self._nodes_seen = 0
         self.saw_backward = False
 
@@ -91,7 +93,7 @@ class Ownership:
         top = self._stack[-1]
         task = compat.graph_task()
         frame = top if task == top.task else self._in_backward(top, task)
-        if frame is not self._marked and makes_node(args):
+        if frame is not self._marked and torch.is_grad_enabled() and makes_node(args):
             # A node that a backward pass makes belongs where that pass is.
             owner = frame.region.outside if frame.region and frame is not top else frame
             self.mark(owner, compat.next_sequence_number() - 1)
@@ -99,7 +101,8 @@ class Ownership:
 
     def _in_backward(self, top: Frame, task: int) -> Frame:
         node, phase = compat.running_node(), top.gradient_phase
-        self.saw_backward |= phase is Phase.BACKWARD
+        if phase is Phase.BACKWARD:
+            self.saw_backward = True
         if node is None:
             return Frame(top.node, phase, phase, task, top.muted, top.hidden, top.aside)
         if type(node) is compat.ACCUMULATE_GRAD:
@@ -108,23 +111,27 @@ class Ownership:
             return Frame(top.node, phase, phase, task, True, top.hidden, top.aside)
         if isinstance(node, compat.PYTHON_NODE) and torch.is_grad_enabled():
             phase = _redone(phase)  # a reentrant checkpoint
-        number = compat.sequence_number(node)
-        if self._last[0] == (number, task, phase):
-            return self._last[1]
+        number, last = compat.sequence_number(node), self._last
+        is_same_pass = last.task == task and last.phase is phase
+        if number == self._last_number and is_same_pass:
+            return last
+        self._last_number = number
         self._nodes_seen += 1
         if self._nodes_seen > compat.SHALLOW_GRAPH:
             compat.free_without_recursion(node)
         origin = self._owners[bisect.bisect_right(self._starts, number) - 1]
+        if origin is self._last_origin and is_same_pass:
+            return last
         region = origin.region
         if region is not None and not top.muted and region.charged_in != task:
             region.charged_in = task
             region.on_backward(top.gradient_phase)
         muted, hidden = origin.muted or top.muted, origin.hidden or top.hidden
-        frame = Frame(
+        self._last_origin = origin
+        self._last = Frame(
             origin.node, phase, phase, task, muted, hidden, origin.aside or top.aside, region
         )
-        self._last = (number, task, phase), frame
-        return frame
+        return self._last
 
     def mark(self, owner: Frame, start: int) -> None:
         """Autograd's nodes belong to `owner` from number `start` on."""

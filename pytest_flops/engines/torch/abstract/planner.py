@@ -62,6 +62,7 @@ class Plan:
     written: tuple[tuple[int, Form], ...] = ()
     view: Form | None = None  # set if the result is just one view of the first operand
     runs: bool = False
+    is_steady: bool = False  # the first run's `operation` holds for the others
     needs_values: bool = False
     deferred: bool = False
 
@@ -103,7 +104,10 @@ class Planner:
         plan = self._plans.get(signature)
         if plan is None:
             limit = _ALWAYS_AFFORDABLE if is_full else self._limits.each
-            plan = self._plans[signature] = self._decide(operator, args, kwargs, tensors, limit)
+            plan = self._decide(operator, args, kwargs, tensors, limit)
+            if plan is RUN and _depends_on_signature_alone(operator, tensors):
+                plan = Plan(runs=True, is_steady=True)
+            self._plans[signature] = plan
         return plan, tensors
 
     def _describe(
@@ -116,8 +120,11 @@ class Planner:
             elif type(item) in _AS_THEY_ARE:
                 key.append(item)
             elif type(item) is list or type(item) is tuple:
-                key.append((len(item),))
-                self._describe(item, key, tensors)
+                if _AS_THEY_ARE.issuperset(map(type, item)):  # a shape
+                    key.append(tuple(item))
+                else:
+                    key.append((list, len(item)))
+                    self._describe(item, key, tensors)
             elif isinstance(item, torch.Tensor):
                 key.append((type(item), item.is_meta, self.unknown(item) or _describe_real(item)))
                 tensors.append(item)
@@ -178,6 +185,11 @@ class Planner:
         if operator.name.startswith("new_"):
             return (torch.empty(0, dtype=form.dtype, device=form.device), *args[1:])
         return (form.on(form.device), *args[1:])
+
+
+def _depends_on_signature_alone(operator: Operator, tensors: list[torch.Tensor]) -> bool:
+    is_simple = not tensors or (operator.is_view and len(tensors) == 1 and is_plain(tensors[0]))
+    return is_simple and operator.is_builtin
 
 
 def _with_twins(

@@ -10,9 +10,9 @@ import torch
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract import known_indices
-from pytest_flops.engines.torch.abstract.planner import FACTORIES, Operand, Output, Plan
+from pytest_flops.engines.torch.abstract.planner import FACTORIES, RUN, Operand, Output, Plan
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
-from pytest_flops.engines.torch.forms import CPU, tensors_in
+from pytest_flops.engines.torch.forms import CPU, Form, tensors_in
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.declared_calls import Declared
@@ -20,6 +20,7 @@ from pytest_flops.engines.torch.intercept.escapes import Escapes
 from pytest_flops.engines.torch.meters.operators import OperatorMeter
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
+from pytest_flops.model.operation import Operation
 
 Args = Sequence[object]
 Kwargs = dict[str, object]
@@ -74,7 +75,11 @@ class CountingMode(compat.DispatchMode):
             or operator.name in known_indices.HANDLERS
             or operator.qualified_name in self._declared.operators
         )
-        handler = handler or (self._dispatch_special if is_special else self.dispatch)
+        if is_special:
+            handler = handler or self._dispatch_special
+        elif operator.is_view and self._planner is not None and not operator.written:
+            handler = handler or functools.partial(self._dispatch_view, {})
+        handler = handler or self.dispatch
         self._handlers[id(func)] = operator, handler
         return operator, handler
 
@@ -107,6 +112,30 @@ class CountingMode(compat.DispatchMode):
                 return result
         return self.dispatch(operator, frame, args, kwargs)
 
+    def _dispatch_view(
+        self,
+        plans: dict[object, tuple[Form, Operation]],
+        operator: Operator,
+        frame: Frame,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
+        """A shortcut for half of a model's operators."""
+        __tracebackhide__ = True
+        base = args[0]
+        if type(base) is not Weightless or kwargs or torch.is_inference_mode_enabled():
+            return self.dispatch(operator, frame, args, kwargs)
+        key = base.form, *[tuple(arg) if type(arg) is list else arg for arg in args[1:]]
+        known = plans.get(key)
+        if known is None:
+            assert self._planner is not None
+            plan, tensors = self._planner.plan(operator, args, kwargs)
+            if plan.view is None or plan.operation is None or len(tensors) > 1:
+                return self.dispatch(operator, frame, args, kwargs)
+            known = plans[key] = plan.view, plan.operation
+        self._recorder.record(known[1], frame)
+        return weightless(known[0], base.backing)
+
     def dispatch(self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
         """What becomes of an ordinary operator."""
         __tracebackhide__ = True
@@ -117,13 +146,13 @@ class CountingMode(compat.DispatchMode):
         plan, tensors = self._planner.plan(operator, args, kwargs)
         if plan.runs:
             args = self._planner.real_arguments(operator, args)
-            return self._run(operator, frame, args, kwargs, tensors)
+            return self._run(operator, frame, args, kwargs, tensors, plan)
         if plan.needs_values:
             return self._run_on_samples(operator, frame, args, kwargs, plan)
         if operator.is_view and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # a view shares its base's version counter
                 result = self._build(plan.result, tensors, frame, True)
-        elif plan.view is not None:  # half of a model's operators
+        elif plan.view is not None:
             result = weightless(plan.view, self._storages.of(tensors[0]))
         else:
             is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
@@ -133,7 +162,7 @@ class CountingMode(compat.DispatchMode):
         if plan.operation is None:
             self._meter.charge(operator, frame, args, kwargs, result)
         else:
-            self._meter.record(plan.operation, frame)
+            self._recorder.record(plan.operation, frame)
         sampler = self._context.sampler
         return result if sampler is None else sampler.decide(operator, args, kwargs, result)
 
@@ -183,6 +212,7 @@ class CountingMode(compat.DispatchMode):
         args: Args,
         kwargs: Kwargs,
         tensors: list[torch.Tensor],
+        plan: Plan = RUN,
     ) -> object:
         __tracebackhide__ = True
         is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
@@ -201,7 +231,11 @@ class CountingMode(compat.DispatchMode):
                 )
             raise
         self._storages.adopt(result, frame, is_derived)
-        self._meter.charge(operator, frame, args, kwargs, result)
+        if plan.operation is not None:
+            self._recorder.record(plan.operation, frame)
+        else:
+            operation = self._meter.charge(operator, frame, args, kwargs, result)
+            plan.operation = operation if plan.is_steady else None
         return result
 
 

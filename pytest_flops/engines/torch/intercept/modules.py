@@ -55,6 +55,7 @@ class ModuleCalls:
         self._tree = tree
         self._model = model
         self._classes: set[type] = set()
+        self._unlisted: dict[int, torch.nn.Module] = {}
         self._thread = threading.get_ident()
         self._task = compat.graph_task()
 
@@ -150,6 +151,9 @@ class ModuleCalls:
         return node.calls == 1
 
     def _on_unlisted(self, module: torch.nn.Module) -> None:
+        if id(module) in self._unlisted:
+            return
+        self._unlisted[id(module)] = module
         with activity.paused():
             if not isinstance(self._model, torch.nn.Module):
                 self._tree.add_unlisted(module)

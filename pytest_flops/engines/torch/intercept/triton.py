@@ -87,7 +87,7 @@ class Triton:
         given = _keywords_for(rule, launched, kernel.arg_names, args, kwargs)
         cost = self._declared.ask(rule, args, given).cost
         operation = fused_operation(name, tensors_in((args, given)), [], cost.work)
-        self._meter.record(operation, self._meters.ownership.here())
+        self._meters.recorder.record(operation, self._meters.ownership.here())
 
     def _write(self, tensor: torch.Tensor, is_derived: bool, runs: bool) -> None:
         context, storage = self._context, self._meters.storages.of(tensor)

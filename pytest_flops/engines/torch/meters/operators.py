@@ -42,11 +42,15 @@ class OperatorMeter:
                 storages.append(tensor.backing)
             else:
                 storages += self._storages.under(tensor)
-        if not frame.hidden:
-            self._storages.reveal(storages, frame)
-            if self._activations.is_reading and not frame.aside and not compat.is_accumulating():
-                self._activations.read(storages, frame.node)
-        return any(storage.is_derived for storage in storages)
+        is_derived = False
+        for storage in storages:
+            is_derived |= storage.is_derived
+            if storage.block is None and not frame.hidden:
+                self._storages.reveal([storage], frame)
+        is_seen = self._activations.is_reading and not (frame.hidden or frame.aside)
+        if is_seen and not (frame.muted and compat.is_accumulating()):
+            self._activations.read(storages, frame.node)
+        return is_derived
 
     def note_host_read(
         self, operator: Operator, frame: Frame, args: Sequence[object], kwargs: dict[str, object]
@@ -62,11 +66,6 @@ class OperatorMeter:
         if any(storage.is_awaited for storage in self._storages.under(read)):
             self._recorder.record_host_sync(frame)
 
-    def record(self, operation: Operation, frame: Frame) -> None:
-        if frame.region is not None and frame.region.has_run is False and operation.work.matmul:
-            frame.region.has_run = True
-        self._recorder.record(operation, frame)
-
     def charge(
         self,
         operator: Operator,
@@ -74,12 +73,12 @@ class OperatorMeter:
         args: Sequence[object],
         kwargs: dict[str, object],
         result: object,
-    ) -> None:
-        """Ask the operator's rule."""
+    ) -> Operation | None:
+        """Ask the operator's rule. Returns the record, if one says all there is to say."""
         if frame.muted and (frame.region is None or frame.region.has_run is not False):
-            return
+            return None
         if args and isinstance(args[0], _LAZY):  # it has no shape yet
-            return
+            return None
         tree, call = self._meters.tree, operator.call(args, kwargs, result, self._known)
         if operator.rule is None:
             gap = operator.gap(call, frame.node.path)
@@ -87,15 +86,17 @@ class OperatorMeter:
                 tree.cannot_count(gap)
         cost = FREE if operator.rule is None else operator.rule(call)
         if isinstance(cost, Work):
-            self.record(operation_of(operator, call, cost), frame)
-        elif isinstance(cost, Fused) and frame.muted:
-            self.record(operation_of(operator, call, cost.forward), frame)
+            self._recorder.record(operation := operation_of(operator, call, cost), frame)
+            return None if operator.rule is None else operation
+        if isinstance(cost, Fused) and frame.muted:
+            self._recorder.record(operation_of(operator, call, cost.forward), frame)
         elif isinstance(cost, Fused):
             self._meters.fused.charge(operation_of(operator, call, cost.forward), cost, frame)
         else:
             whole = operation_of(operator, call, FREE)
-            self.record(whole, frame)
+            self._recorder.record(whole, frame)
             for child, work in cost.items():
                 node = tree.nodes.get(join_path(frame.node.path, child)) if child else None
                 part = dataclasses.replace(whole, work=work, moved_bytes=0)
-                self.record(part, dataclasses.replace(frame, node=node or frame.node))
+                self._recorder.record(part, dataclasses.replace(frame, node=node or frame.node))
+        return None

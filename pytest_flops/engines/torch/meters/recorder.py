@@ -34,6 +34,8 @@ class Recorder:
         self.tree.steps += 1
         if not frame.muted:
             self.write(operation, frame.node, frame.phase)
+        elif frame.region is not None and frame.region.has_run is False and operation.work.matmul:
+            frame.region.has_run = True
 
     def record_host_sync(self, frame: Frame) -> None:
         self.record(_HOST_SYNC, frame)

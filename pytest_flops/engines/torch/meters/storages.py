@@ -104,6 +104,10 @@ class Storages:
 
     def under(self, value: object) -> list[Storage]:
         """Of all the tensors in a nested value, sharded and sparse ones too."""
+        if isinstance(value, Backed):
+            return [value.backing]
+        if isinstance(value, torch.Tensor):
+            return list(map(self.of, stored_tensors(value)))
         return [self.of(part) for tensor in tensors_in(value) for part in stored_tensors(tensor)]
 
     def known(self, tensor: torch.Tensor) -> Storage | None:
