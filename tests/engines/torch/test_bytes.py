@@ -75,6 +75,28 @@ def test_dropout_keeps_a_byte_for_each_element(count):
     assert report["1"].activation_bytes == 32 * 256
 
 
+@pytest.mark.parametrize(
+    ("layer", "statistics"),
+    [(nn.LayerNorm(64), 32), (nn.BatchNorm1d(64), 64), (nn.BatchNorm1d(64).eval(), 64)],
+)
+def test_norms_keep_their_statistics_in_float32(count, layer, statistics):
+    x = spec(32, 64, dtype="bfloat16")
+    report = count(layer.bfloat16(), x)
+    assert report.activation_bytes == 2 * 32 * 64 + 2 * 4 * statistics
+    assert report.moved_bytes == pytest_flops.count(layer, x).moved_bytes
+
+
+def test_channels_last_gradients_need_no_more_copies_than_in_a_real_run():
+    def forward(self, x):
+        x = self.before(x).permute(0, 3, 1, 2)
+        return self.after(self.conv(x).permute(0, 2, 3, 1))
+
+    model = Call(forward, before=nn.Linear(8, 8), conv=nn.Conv2d(8, 8, 3), after=nn.Linear(8, 8))
+    counts = (pytest_flops.count.using(execute=way) for way in ("auto", "always"))
+    from_shapes, real = (count(model, spec(2, 16, 16, 8)) for count in counts)
+    assert (from_shapes.moved_bytes, from_shapes.peak_bytes) == (real.moved_bytes, real.peak_bytes)
+
+
 def test_a_transformer_layer_matches_the_published_formula(count):
     """Korthikanti et al., "Reducing Activation Recomputation in Large Transformer Models"."""
     s, b, h, a = 128, 2, 256, 4

@@ -182,6 +182,12 @@ def test_mixtrals_eager_experts_at_real_size():
     assert matmul(report) == (layers + head, 2 * (layers + head))
 
 
+@pytest.mark.parametrize("name", ["llama", "bert", "mixtral"])
+def test_on_an_emulated_gpu(name):
+    model, inputs = build(name), ZOO[name][2]()
+    assert matmul(count.using(device="cuda")(model, **inputs)) == executed_matmul(model, **inputs)
+
+
 def test_lora():
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
     model, inputs = peft.get_peft_model(build("llama"), config), text()

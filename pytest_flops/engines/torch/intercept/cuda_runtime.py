@@ -31,6 +31,19 @@ class _Properties:
     shared_memory_per_multiprocessor: int = 164 << 10
     L2_cache_size: int = 40 << 20
     warp_size: int = 32
+    max_threads_per_block: int = 1024
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 163 << 10
+    clock_rate: int = 1_410_000  # kHz
+    memory_clock_rate: int = 1_593_000
+    memory_bus_width: int = 5120
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = "NVIDIA A100 (emulated)"
+    uuid: str = "00000000-0000-0000-0000-000000000000"
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

@@ -19,6 +19,7 @@ from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.intercept.escapes import Escapes
 from pytest_flops.engines.torch.meters.operators import OperatorMeter
 from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.rules import statistics
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
 from pytest_flops.model.operation import Operation
 
@@ -231,6 +232,10 @@ class CountingMode(compat.DispatchMode):
                 )
             raise
         self._storages.adopt(result, frame, is_derived)
+        if operator.name in statistics.MAKERS:
+            call = operator.call(args, kwargs, result, self._context.masks)
+            for tensor, nbytes in statistics.missing_bytes(operator.name, call):
+                self._storages.of(tensor).enlarge(nbytes)
         if plan.operation is not None:
             self._recorder.record(plan.operation, frame)
         else:

@@ -58,6 +58,12 @@ class Storage:
     def resize(self, nbytes: int) -> None:
         self._storages.resize(self, nbytes)
 
+    def enlarge(self, nbytes: int) -> None:
+        """It counts as this much larger, from its allocation on."""
+        self.nbytes += nbytes
+        if self.block is not None:
+            self.block.nbytes += nbytes
+
     def __del__(self) -> None:
         if self.block is not None:
             self._storages.release(self.block)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from pytest_flops.engines.torch.forms import spec_of, tensors_in
-from pytest_flops.engines.torch.rules import traffic
+from pytest_flops.engines.torch.rules import statistics, traffic
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Call, is_inexact
 from pytest_flops.model.operation import Operation, Work
@@ -18,6 +18,7 @@ from pytest_flops.model.spec import dtype_name, widest
 def operation_of(operator: Operator, call: Call, work: Work) -> Operation:
     operands, results = tensors_in((call.args, call.kwargs)), tensors_in(call.result)
     moved = traffic.moved_bytes(operator, operands, results)
+    moved += sum(nbytes for _, nbytes in statistics.missing_bytes(operator.name, call))
     return record(operator.name, operands, results, work, moved)
 
 

@@ -72,9 +72,12 @@ def _run_on(device: str, operator: Operator, args: Any, kwargs: Any) -> tuple[li
         return twins, _pointwise(operator, twins, args, kwargs)
     is_functional = not operator.written and "dtype" not in str(operator.func)
     ours = _OWN_KERNELS.get(operator.name) if device == "meta" and is_functional else None
-    return twins, ours(operator.call(args, kwargs, None, NoKnowledge())) if ours else operator.func(
-        *args, **kwargs
-    )
+    call = operator.call(args, kwargs, None, NoKnowledge())
+    result = ours(call) if ours else operator.func(*args, **kwargs)
+    if operator.is_builtin and (wanted := call["output_mask"]) and len(wanted) == len(result):
+        # Some meta kernels also make the gradients that nobody asked for.
+        result = tuple(one if asked else None for one, asked in zip(result, wanted, strict=True))
+    return twins, result
 
 
 def _is_plainly_laid_out(tensors: list[Any], kwargs: dict[str, Any]) -> bool:

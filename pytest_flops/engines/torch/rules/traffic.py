@@ -18,7 +18,7 @@ def _names(words: str) -> frozenset[str]:
 
 _STILL = _names(
     """
-    _unsafe_view lift_fresh _local_scalar_dense resize set
+    _unsafe_view lift_fresh _local_scalar_dense resize set _sparse_coo_tensor_with_dims_and_tensors
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided
     """
 )
