@@ -73,13 +73,13 @@ class Counter:
         dims: Mapping[str, int] | _Unchanged | None = _KEEP,
         framework: Framework | _Unchanged | None = _KEEP,
         name: str | _Unchanged = _KEEP,
+        step: bool | _Unchanged = _KEEP,
         execute: Execute | _Unchanged = _KEEP,
         device: Device | _Unchanged | None = _KEEP,
         argnums: int | Sequence[int] | _Unchanged = _KEEP,
         variables: Mapping[str, object] | _Unchanged | None = _KEEP,
         mutable: bool | str | Collection[str] | object = _KEEP,
         while_trips: Trips | _Unchanged | None = _KEEP,
-        step: bool | _Unchanged = _KEEP,
         trainable: object = _KEEP,
         axes: Mapping[str, int] | _Unchanged | None = _KEEP,
         partition: bool | _Unchanged = _KEEP,
@@ -98,13 +98,13 @@ class Counter:
             dims: The sizes of the dims that specs name, such as `{"seq": 128}`.
             framework: Whose code a plain function is, where nothing else shows it.
             name: Tells the measurements of one test apart.
+            step: Whether the function is a training step, which takes its own gradient.
             execute: PyTorch: what to do when the model reads a computed value.
             device: PyTorch: "cuda" counts the model as a GPU would see it, without one.
             argnums: JAX: which arguments of a plain function are its parameters.
             variables: JAX: the model's variables, if they should not come from `init`.
             mutable: JAX: the collections that a linen model may change, as in `apply`.
             while_trips: JAX: how often each `while_loop` runs.
-            step: JAX: the function is a training step, which takes its own gradient.
             trainable: JAX: an NNX filter or path patterns. All other weights are frozen.
             axes: JAX: the sizes of named axes that the model uses, such as `{"batch": 8}`.
             partition: JAX: compile for the mesh, to read the sharding that XLA chooses.

@@ -15,7 +15,7 @@ from pytest_flops.model.options import Options
 _EXTRAS = {"torch": "torch", "jax": "flax"}
 # The lower bounds of pyproject.toml's extras, which a user's own install may not meet.
 OLDEST = {"torch": "2.7", "jax": "0.7.2", "flax": "0.11.2"}
-_JAX_OPTIONS = ("mutable", "step", "trainable", "axes", "partition")
+_JAX_OPTIONS = ("mutable", "trainable", "axes", "partition")
 
 
 def choose(model: object, arguments: object, options: Options) -> Engine:
@@ -28,6 +28,11 @@ def choose(model: object, arguments: object, options: Options) -> Engine:
             f"An object of type {type(model).__name__} is no model. The first argument is a "
             "PyTorch, Flax, Equinox, Haiku or Keras model, a method of one, or a function; its "
             "inputs follow."
+        )
+    for option in options.given(("loss", "input_grads", "trainable")) if options.step else ():
+        raise ArgumentError(
+            f"With step=True the function takes its own gradient, so {option}= has no meaning. "
+            "Leave one of them out."
         )
     if (options.framework or infer(model, arguments)) == "torch":
         return _torch(options)
@@ -55,7 +60,7 @@ def _torch(options: Options) -> WatchingEngine:
     for option in options.given(_JAX_OPTIONS):
         raise ArgumentError(
             f"{option}= is for JAX, and this is a PyTorch model. Leave it out. In PyTorch, "
-            "requires_grad_(False) freezes weights, and watch counts a whole training step."
+            "requires_grad_(False) freezes weights."
         )
     require("torch")
     from pytest_flops.engines import torch

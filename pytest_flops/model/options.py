@@ -33,6 +33,7 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     framework: Framework | None = None
     name: str = "model"
+    step: bool = False
     # PyTorch
     execute: Execute = "auto"
     device: Device | None = None
@@ -41,7 +42,6 @@ class Options:
     variables: Mapping[str, object] | None = None
     mutable: bool | str | Collection[str] | object = None
     while_trips: Trips | None = None
-    step: bool = False
     trainable: object = None
     axes: Mapping[str, int] = field(default_factory=dict)
     partition: bool = False

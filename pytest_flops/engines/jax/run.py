@@ -83,11 +83,6 @@ def _check(options: Options) -> None:
             "execute='sample' is for PyTorch. Leave it out: a JAX model is traced as under jit, "
             "where it cannot read computed values. For an input's value, use spec(fill=...)."
         )
-    for option in options.given(("loss", "input_grads", "trainable")) if options.step else ():
-        raise ArgumentError(
-            f"With step=True the function takes its own gradient, so {option}= has no meaning. "
-            "Leave one of them out."
-        )
 
 
 def _attempt(

@@ -17,7 +17,6 @@ from pytest_flops.engines.torch.abstract.values import NeedsValues, Read, model_
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
 from pytest_flops.engines.torch.forms import CPU, real_device
 from pytest_flops.engines.torch.isolation import caches, process
-from pytest_flops.engines.torch.module_tree import modules_in
 from pytest_flops.engines.torch.passes import Step
 from pytest_flops.engines.torch.run import Run
 from pytest_flops.engines.torch.settings import RAISED, USUAL, Settings
@@ -37,12 +36,13 @@ def count(
 ) -> Tree:
     __tracebackhide__ = True
     limits = None if options.execute == "always" else USUAL
-    settings = Settings(options, _device_of(model), limits, options.execute == "sample")
+    settings = Settings(options, device_of(model), limits, options.execute == "sample")
     earlier: list[Uncounted] = []
     has_read = False
     while True:
         run = Run(model, settings)
-        _attempt(run, model, args, kwargs)
+        with isolated(run):
+            Step(run, model).take(args, kwargs)
         read = run.context.values.first_read
         if read is None:
             for item in earlier:  # a cache may keep the model from doing it twice
@@ -61,12 +61,12 @@ def _with_more_values(run: Run, read: Read) -> Settings:
         _log.debug("Starting the count again, with larger real tensors: %s", read)
         return dataclasses.replace(settings, limits=RAISED)
     if settings.options.execute == "never" or run.context.values.has_abstract or settings.executes:
-        raise FlopsError(_cannot_execute(run, read))
+        raise FlopsError(cannot_execute(run, read))
     _log.debug("Starting the count again, and executing the model: %s", read)
     return dataclasses.replace(settings, limits=None, samples=False)
 
 
-def _cannot_execute(run: Run, read: Read) -> str:
+def cannot_execute(run: Run, read: Read) -> str:
     settings, remedies = run.context.settings, []
     if run.context.values.has_abstract or settings.executes:
         remedies.append("use real weights and inputs instead of abstract ones on the meta device")
@@ -87,8 +87,12 @@ def _cannot_execute(run: Run, read: Read) -> str:
     return "\n".join(lines)
 
 
-def _attempt(run: Run, model: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-    """Whatever the model does to itself, its arguments or the random state is undone."""
+@contextlib.contextmanager
+def isolated(run: Run) -> Iterator[None]:
+    """Whatever the block does to the model, its arguments or the random state is undone.
+
+    If it needs a value that was not computed, it ends there, and the run has a `first_read`.
+    """
     __tracebackhide__ = True
     context = run.context
     with patching.exclusive() as patches:
@@ -98,7 +102,7 @@ def _attempt(run: Run, model: object, args: tuple[object, ...], kwargs: dict[str
         patches.callback(lambda: run.tree.notes.extend(context.substitutes.restore()))
         patches.callback(context.journal.undo)
         try:
-            Step(run, model).take(args, kwargs)
+            yield
         except (NeedsValues, Exception) as error:  # TorchScript changes an exception's type
             if context.values.first_read is None and (what := _wanted_memory(run, error)):
                 line = model_line(traceback.extract_tb(error.__traceback__))
@@ -122,24 +126,9 @@ def _wanted_memory(run: Run, error: BaseException) -> str | None:
     return "code outside PyTorch" if is_symptom else None
 
 
-def _device_of(model: object) -> torch.device:
+def device_of(model: object) -> torch.device:
     weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
     return CPU if weight is None else real_device(weight.device)
-
-
-@contextlib.contextmanager
-def watch(model: object, options: Options) -> Iterator[Tree]:
-    """The tree is complete once the block ends."""
-    if activity.is_counting():
-        raise FlopsError("watch cannot start inside another watch or count. End that one first.")
-    run = Run(model, Settings(options, _device_of(model), limits=None, is_watching=True))
-    for path, module in modules_in(model).items():
-        run.modules.add(module, path)
-    with patching.exclusive(), run.following(), patching.shared():
-        yield run.tree
-    run.tree.has_backward = options.backward and run.context.meters.ownership.saw_backward
-    run.tree.arguments = run.tree.root.inputs
-    run.close()
 
 
 def ambient_state() -> Callable[[], contextlib.AbstractContextManager[object]]:

@@ -47,7 +47,9 @@ class Step:
                 args, kwargs = self._set_up(args, kwargs)
                 self._tree.arguments += specs_in((args, sorted(kwargs.items())))
             outputs = [self._forward(args, kwargs)]
-            if self._options.backward and torch.is_grad_enabled():
+            if self._options.step:
+                self._check_step()
+            elif self._options.backward and torch.is_grad_enabled():
                 self._backward(outputs, first_node)
 
     def _substituted(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
@@ -59,9 +61,10 @@ class Step:
             substitutes.adopt(holder, modules.modules)
 
         def substitute(label: str, value: object) -> object:
-            if not isinstance(value, torch.nn.Module):
+            if isinstance(value, torch.nn.Module):
+                substitutes.adopt(value, value.modules())
+            elif not isinstance(value, torch.optim.Optimizer):  # which is adopted when it is used
                 return substitutes.argument(label, value)
-            substitutes.adopt(value, value.modules())
             return value
 
         args = tuple(substitute(str(position), arg) for position, arg in enumerate(args))
@@ -108,9 +111,18 @@ class Step:
         self._run.escapes.on_output(output)
         tree.result = _as_specs(output)
         for label, has_changed in self._substitutes.change_checks.items():
-            if has_changed():
+            if not self._options.step and has_changed():
                 tree.note_undone_change(label)
         return output
+
+    def _check_step(self) -> None:
+        __tracebackhide__ = True
+        self._tree.has_backward = True
+        if not self._meters.ownership.saw_backward:
+            raise ArgumentError(
+                "step=True is for a function that runs its own backward pass, and this one runs "
+                "none. Leave it out, and the count adds the backward pass."
+            )
 
     def _backward(self, held: list[object], first_node: int) -> None:
         """`held` has the only reference to the output, which is dropped afterwards."""

@@ -29,6 +29,7 @@ from pytest_flops.engines.torch.intercept.missing_gpu import MissingGpu
 from pytest_flops.engines.torch.intercept.mode import CountingMode
 from pytest_flops.engines.torch.intercept.modules import ModuleCalls
 from pytest_flops.engines.torch.intercept.native import NativeCode
+from pytest_flops.engines.torch.intercept.optimizers import Optimizers
 from pytest_flops.engines.torch.intercept.readers import Readers
 from pytest_flops.engines.torch.intercept.triton import Triton
 from pytest_flops.engines.torch.isolation import process
@@ -67,7 +68,7 @@ class Run:
             journal.before_gradient(leaf)
             leaves.append(leaf)
 
-        phase = Phase.BACKWARD if settings.is_watching else Phase.FORWARD
+        phase = Phase.BACKWARD if settings.is_step else Phase.FORWARD
         ownership = Ownership(self.tree.root, phase, on_gradient)
         recorder, activations = Recorder(stream), Activations(stream)
         storages = Storages(stream.memory, ownership.here)
@@ -105,6 +106,7 @@ class Run:
                 HigherOrder(context),
                 CheckpointPolicies(context.meters.activity),
                 BackwardPasses(context, self._leaves),
+                Optimizers(context),
                 ModuleCalls(context, declared, self.modules, self._model),
                 Distributed(context, mode, self.modules),
                 declared,

@@ -30,8 +30,14 @@ class Settings:
     device: torch.device  # where specs become tensors
     limits: Limits | None = USUAL  # None if everything really runs
     samples: bool = False  # random numbers stand for the computed values that the model reads
-    is_watching: bool = False
+    is_watching: bool = False  # the code really runs, and nothing is undone
+    is_block: bool = False  # the code is that of a `watch` block, whether or not it really runs
 
     @property
     def executes(self) -> bool:
         return self.limits is None
+
+    @property
+    def is_step(self) -> bool:
+        """Whether the counted code runs its own backward pass."""
+        return self.is_block or self.options.step

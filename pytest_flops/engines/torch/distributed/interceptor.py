@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.distributed.collectives import Collectives
 from pytest_flops.engines.torch.distributed.ddp import Replicated
@@ -29,5 +30,11 @@ class Distributed:
         self._mode.extensions.append(Collectives(context, self._mode).handler_of)
         DTensors(context.meters.activity).install(patches)
         FullySharded(context, self._modules).install(patches)
+        first_version = loaded_types("torch.distributed.fsdp:FullyShardedDataParallel")
+        if any(isinstance(module, first_version) for module in self._modules.modules):
+            context.meters.tree.remark(
+                "FullyShardedDataParallel flattens its weights, so params is this rank's share, "
+                "and not the whole model's. With fully_shard, it is the whole model's."
+            )
         if not context.settings.is_watching:
             Replicated(context.meters).install(patches)

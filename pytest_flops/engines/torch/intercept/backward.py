@@ -1,11 +1,10 @@
-"""Following backward passes and optimizer steps, which tell what each storage is for."""
+"""Following backward passes, which tell what each storage is for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
@@ -26,7 +25,6 @@ class BackwardPasses:
     def install(self, patches: Patches) -> None:
         compat.wrap_recomputation(patches, self._as_recomputation)
         compat.wrap_backward_passes(patches, self._on_backward)
-        patches.callback(register_optimizer_step_post_hook(self._on_step).remove)
 
     def _as_recomputation(self, function: Callable[..., object]) -> Callable[..., object]:
         is_ours = self._meters.activity.is_on
@@ -58,11 +56,6 @@ class BackwardPasses:
         gradients = [leaf.grad for leaf in self._leaves]
         self._leaves.clear()
         meters.storages.classify([gradients, result], MemoryKind.GRADIENTS)
-        if self._context.settings.is_watching:  # a count first lets go of the outputs
+        if self._context.settings.is_step:  # otherwise the count first lets go of the outputs
             meters.activations.end()
         return result
-
-    def _on_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        if self._meters.activity.is_on:
-            state = list(optimizer.state.values())
-            self._meters.storages.classify(state, MemoryKind.OPTIMIZER_STATE)

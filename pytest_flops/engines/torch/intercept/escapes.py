@@ -163,9 +163,9 @@ class Escapes:
         return Uncounted(name or extension, path, reason, target=name or extension)
 
     def _is_between_calls(self) -> bool:
-        """A `watch` block also loads batches and computes metrics, outside the model."""
+        """A training step also loads batches and computes metrics, outside the model."""
         return (
-            self._context.settings.is_watching
+            self._context.settings.is_step
             and self._meters.ownership.running_module is None
             and compat.graph_task() < 0
             and _applying() is None

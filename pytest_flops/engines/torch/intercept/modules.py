@@ -114,7 +114,7 @@ class ModuleCalls:
         is_first = node is not None and self._count_call(
             outer, node, module, is_main, (args, kwargs)
         )
-        if is_first and outer.module is None and self._context.settings.is_watching:
+        if is_first and outer.module is None and self._context.settings.is_step:
             self._take_inputs((args, kwargs))
         rule = self._context.rules.for_module(type(module), module is self._model)
         ownership.enter_module(outer, module, node)

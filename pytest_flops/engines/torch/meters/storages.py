@@ -246,6 +246,12 @@ class Storages:
             if storage.kind is not MemoryKind.WEIGHTS:
                 storage.classify(kind)
 
+    def backdate(self, value: object) -> None:
+        """The tensors in `value` count as if they had been there before the step."""
+        for storage in self.under(value):
+            if storage.block is not None:
+                storage.block.start = 0
+
     def take_inputs(self, value: object) -> None:
         for storage in self.under(value):
             storage.is_derived = True

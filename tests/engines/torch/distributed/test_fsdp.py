@@ -150,3 +150,28 @@ def test_watching_training_steps(mesh):
         assert (report.collective_bytes, report.matmul.total) == (3 * P, 5 * PRODUCT)
         assert report.activation_bytes == BATCH + 4 * ROWS * HIDDEN
         assert not report.uncounted
+
+
+@pytest.mark.parametrize("way", ["watch", "step"])
+def test_a_training_step_on_the_meta_device(mesh, way):
+    def step(model, x):
+        model(x).square().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    reports, x = [], torch.ones(ROWS, WIDTH)
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            model = mlp()
+        optimizer = torch.optim.Adam(fsdp(model, mesh).parameters())
+        if device == "meta" and way == "step":
+            reports.append(pytest_flops.count.using(step=True)(step, model, X))
+            continue
+        with pytest_flops.count.watch(model) as watched:
+            step(model, x)
+        reports.append(watched.report)
+    real, abstract = reports
+    assert (abstract.matmul.total, abstract.executed) == (5 * PRODUCT, False)
+    assert figures(abstract) | {"peak_bytes": real.peak_bytes} == figures(real)
+    state = 2 * real.weight_bytes if way == "step" else 0  # which a later step begins with
+    assert real.peak_bytes <= abstract.peak_bytes == pytest.approx(real.peak_bytes + state, abs=8)

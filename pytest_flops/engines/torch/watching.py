@@ -1,0 +1,67 @@
+"""Counting the code in a `watch` block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from pytest_flops.common.errors import FlopsError
+from pytest_flops.common.loaded import loaded_types
+from pytest_flops.engines.shared import patching
+from pytest_flops.engines.torch import activity, attempts, compat
+from pytest_flops.engines.torch.module_tree import modules_in
+from pytest_flops.engines.torch.run import Run
+from pytest_flops.engines.torch.settings import USUAL, Settings
+from pytest_flops.model.options import Options
+from pytest_flops.model.tree import Tree
+
+
+@contextlib.contextmanager
+def watch(model: object, options: Options) -> Iterator[Tree]:
+    """The tree is complete once the block ends."""
+    if activity.is_counting():
+        raise FlopsError("watch cannot start inside another watch or count. End that one first.")
+    roots, device = modules_in(model), attempts.device_of(model)
+    if _needs_stand_ins(roots.values(), options):
+        samples = options.execute == "sample"
+        run = Run(model, Settings(options, device, USUAL, samples, is_block=True))
+        block = _from_shapes(run, roots.values())
+    else:
+        run = Run(model, Settings(options, device, limits=None, is_watching=True, is_block=True))
+        block = _as_it_runs(run)
+    for path, module in roots.items():
+        run.modules.add(module, path)
+    with block:
+        yield run.tree
+    run.tree.has_backward = options.backward and run.context.meters.ownership.saw_backward
+    run.tree.arguments = run.tree.root.inputs
+    run.close()
+
+
+def _needs_stand_ins(roots: Iterable[torch.nn.Module], options: Options) -> bool:
+    """FSDP refuses to run on the meta device, and no model can read a value there."""
+    modules = [module for root in roots for module in root.modules()]
+    if not any(weight.is_meta for one in modules for weight in compat.own_parameters(one)):
+        return False
+    sharded = loaded_types("torch.distributed.fsdp:FSDPModule")
+    return options.execute in ("never", "sample") or any(isinstance(m, sharded) for m in modules)
+
+
+@contextlib.contextmanager
+def _as_it_runs(run: Run) -> Iterator[None]:
+    with patching.exclusive(), run.following(), patching.shared():
+        yield
+
+
+@contextlib.contextmanager
+def _from_shapes(run: Run, roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """The block is counted as a step would be, except that it cannot be started again."""
+    with attempts.isolated(run):
+        for root in roots:
+            run.context.substitutes.adopt(root, run.modules.modules)
+        with run.following(), patching.shared():
+            yield
+    if (read := run.context.values.first_read) is not None:
+        raise FlopsError(attempts.cannot_execute(run, read))
