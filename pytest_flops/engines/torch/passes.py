@@ -162,7 +162,9 @@ class Step:
     def _seed(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._context.settings.executes or not is_plain(tensor) or compat.inner_tensors(tensor):
             return _ones_like(tensor)
-        return self._context.values.make(Form.dense(tensor.shape, tensor.dtype, tensor.device))
+        with compat.modes_paused():  # laid out as `ones_like` would
+            form = Form.of(torch.empty_like(Form.of(tensor).on("meta")), tensor.device)
+        return self._context.values.make(form)
 
     def _note_missing_gradient(self) -> None:
         weights = (weight for node in self._tree.nodes.values() for weight in node.weights.values())

@@ -89,7 +89,7 @@ def test_norms_keep_their_statistics_in_float32(count, layer, statistics):
 def test_channels_last_gradients_need_no_more_copies_than_in_a_real_run():
     def forward(self, x):
         x = self.before(x).permute(0, 3, 1, 2)
-        return self.after(self.conv(x).permute(0, 2, 3, 1))
+        return self.after(self.conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     model = Call(forward, before=nn.Linear(8, 8), conv=nn.Conv2d(8, 8, 3), after=nn.Linear(8, 8))
     counts = (pytest_flops.count.using(execute=way) for way in ("auto", "always"))
