@@ -95,7 +95,8 @@ GENERATED = "def pytest_pycollect_makeitem(collector, name, obj):\n" + (
 def test_last_failed_neither_imports_nor_prunes_the_files_that_it_passes_over(project):
     with (project.path / "conftest.py").open("a") as conftest:
         conftest.write(f"\n{GENERATED}")
-    project.write("open('imported', 'w').close()\nCASES = [('test_made', lambda flops: flops({}))]")
+    cases = "CASES = [('test_made', lambda flops: flops({}) and None)]"
+    project.write(f"open('imported', 'w').close()\n{cases}")
     project.write("def test_z(): assert os.path.exists('fixed')", "test_z.py").run(UPDATE)
     (project.path / "imported").rename("fixed")
     passes(project.run("--lf", PRUNE, "--flops-strict"))

@@ -38,7 +38,7 @@ def count(
     limits = None if options.execute == "always" else USUAL
     settings = Settings(options, device_of(model), limits, options.execute == "sample")
     earlier: list[Uncounted] = []
-    has_read = False
+    reads: list[Read] = []
     while True:
         run = Run(model, settings)
         with isolated(run):
@@ -47,11 +47,20 @@ def count(
         if read is None:
             for item in earlier:  # a cache may keep the model from doing it twice
                 run.tree.cannot_count(item)
-            run.tree.reads_values = settings.executes and has_read
+            _list_unseen_work(run.tree, reads)
+            run.tree.reads_values = settings.executes and bool(reads)
             return run.close()
-        has_read = True
+        reads.append(read)
         earlier += [item for item in run.tree.uncounted if item.hidden]
         settings = _with_more_values(run, read)
+
+
+def _list_unseen_work(tree: Tree, reads: list[Read]) -> None:
+    """Such work fails on a weightless tensor, and may leave no trace when it has real ones."""
+    for read in reads:
+        if read.is_work and not any(item.hidden for item in tree.uncounted):
+            reason = "it runs in compiled code or in another thread, where it cannot be seen"
+            tree.cannot_count(Uncounted(read.what, read.module, reason))
 
 
 def _with_more_values(run: Run, read: Read) -> Settings:
@@ -104,26 +113,32 @@ def isolated(run: Run) -> Iterator[None]:
         try:
             yield
         except (NeedsValues, Exception) as error:  # TorchScript changes an exception's type
-            if context.values.first_read is None and (what := _wanted_memory(run, error)):
-                line = model_line(traceback.extract_tb(error.__traceback__))
-                context.values.first_read = Read(what, "", line, deferred=False)
+            context.values.first_read = context.values.first_read or _failed_read(run, error)
             if context.values.first_read is None:
                 raise
 
 
-def _wanted_memory(run: Run, error: BaseException) -> str | None:
-    """What failed, if it would not have on real tensors."""
-    settings = run.context.settings
+def _failed_read(run: Run, error: BaseException) -> Read | None:
+    """What failed, if it might not have on real tensors."""
+    settings, meters = run.context.settings, run.context.meters
     can_run = settings.options.execute != "never" and not run.context.values.has_abstract
-    if settings.executes:
+    can_run &= not settings.is_block
+    text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
+    if settings.executes or (isinstance(error, FlopsError) and not isinstance(error, HasNoValues)):
         return None
     if isinstance(error, HasNoValues):
-        return error.use
-    symptoms = (*_NO_MEMORY, _OTHER_LAYOUT) if can_run else _NO_MEMORY
-    is_symptom = isinstance(error, RuntimeError | ValueError) and any(
-        t in str(error) for t in symptoms
-    )
-    return "code outside PyTorch" if is_symptom else None
+        what, is_work = error.use, error.is_work
+    elif any(symptom in text for symptom in _NO_MEMORY):
+        what, is_work = "code outside PyTorch", True
+    elif can_run and (_OTHER_LAYOUT in text or (text and meters.storages.has_exposed)):
+        what, is_work = "a tensor's memory", False
+    else:
+        if text and meters.storages.has_exposed and isinstance(error, NotImplementedError):
+            error.add_note("The storage of a tensor that is counted from shapes has no values.")
+        return None
+    frame = meters.ownership.origin_of(error)
+    line = model_line(traceback.extract_tb(error.__traceback__))
+    return Read(what, frame.node.path, line, deferred=False, is_work=is_work and not frame.muted)
 
 
 def device_of(model: object) -> torch.device:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypedDict, Unpack
@@ -77,6 +78,7 @@ class Ownership:
         self._last, self._last_number = self._marked, -1
         self._last_origin: Frame | None = None
         self._nodes_seen = 0
+        self._failure = 0, self._marked
         self.saw_backward = False
 
     @property
@@ -144,8 +146,14 @@ class Ownership:
         self.mark(frame, compat.next_sequence_number())
 
     def pop(self) -> None:
-        self._stack.pop()
+        frame, error = self._stack.pop(), sys.exception()
+        if error is not None and self._failure[0] != id(error):
+            self._failure = id(error), frame
         self.mark(self._stack[-1], compat.next_sequence_number())
+
+    def origin_of(self, error: BaseException) -> Frame:
+        """The innermost frame that this error has ended."""
+        return self._failure[1] if self._failure[0] == id(error) else self._stack[0]
 
     def enter_module(self, outer: Frame, module: object, node: Node | None) -> None:
         """A module without a node belongs to its caller."""

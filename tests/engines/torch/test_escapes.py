@@ -1,6 +1,7 @@
 """Work that leaves PyTorch is listed, and merely looking at values is not."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -123,11 +124,13 @@ def test_a_write_through_numpy_is_undone(count):
     "reach",
     [
         lambda y: y.data_ptr(),
+        lambda y: getattr(y, "const_data_ptr", y.data_ptr)(),
         lambda y: y.untyped_storage().data_ptr(),
         lambda y: torch._C.TensorBase.data_ptr(y),
         lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)).data_ptr(),
     ],
 )
+@pytest.mark.filterwarnings("ignore::pytest_flops.UncountedWarning")
 def test_an_address_is_never_null(reach):
     addresses = []
     pytest_flops.count.using(backward=False)(net(lambda m, y: addresses.append(reach(y))), X)
@@ -136,6 +139,41 @@ def test_an_address_is_never_null(reach):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda y: y.untyped_storage()[0],
+        lambda y: y.storage().tolist(),
+        lambda y: torch.empty(0).set_(y.untyped_storage()),
+        lambda y: y.detach().share_memory_(),
+        lambda y: y.as_subclass(Tagged),
+        lambda y: torch.utils.dlpack.to_dlpack(y.detach()),
+    ],
+)
+def test_other_ways_to_a_tensors_memory_get_real_memory(reach):
+    report = pytest_flops.count(net(lambda m, y: (reach(y), y)[1]), X)
+    assert (report.executed, report.uncounted) == (True, [])
+
+
+def in_a_thread(m, y):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: y @ y.T).result()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [in_a_thread, lambda m, y: y.detach().apply_(abs), lambda m, y: y.detach().map_(y, max)],
+)
+def test_work_that_only_a_weightless_tensor_notices_is_listed(work):
+    with pytest.warns(UncountedWarning, match="in 1: it runs in compiled code or in another"):
+        pytest_flops.count(net(work), X)
+
+
 @needs_torchscript
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_torchscript_nodes_with_their_own_kernels_are_listed(count):

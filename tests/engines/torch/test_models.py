@@ -193,6 +193,14 @@ def test_function_transforms(count, transform):
     assert matmul(count(model, x)) == executed_matmul(model, x)
 
 
+def test_forward_mode_gradients_hide_nothing(count):
+    def hessian(m, x):
+        return torch.func.hessian(lambda v: m.layer(v).tanh().sum())(x)
+
+    report = count(Call(hessian, layer=nn.Linear(WIDTH, WIDTH)), spec(WIDTH))
+    assert report.uncounted == []
+
+
 def test_functional_call(count):
     def forward(self, x):
         return torch.func.functional_call(self.net, {"weight": self.net.weight * 2}, x)

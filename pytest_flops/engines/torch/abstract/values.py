@@ -36,6 +36,7 @@ class Read:
     module: str
     line: str
     deferred: bool  # the value needs no weights, and was skipped only for its size
+    is_work: bool = False  # it is needed for arithmetic that the count cannot see
 
     def __str__(self) -> str:
         return f"{module_label(self.module)} needs a computed value for {self.what}, at {self.line}"

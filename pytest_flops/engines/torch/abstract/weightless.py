@@ -11,6 +11,7 @@ from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import Form
 from pytest_flops.engines.torch.meters.storages import Backed, Storage
+from pytest_flops.engines.torch.rules.operators import operator_of
 from pytest_flops.model.peak import MemoryKind
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -19,14 +20,15 @@ _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 class HasNoValues(FlopsError):
     """A weightless tensor was used where no count could answer for it."""
 
-    def __init__(self, use: str) -> None:
+    def __init__(self, use: str, is_work: bool = False) -> None:
+        """`is_work` says that the use is arithmetic, which the count cannot see."""
         super().__init__(
             f"{use} was given a weightless tensor, which pytest_flops.count made and which has no "
             "values. The model kept it somewhere that the count could not restore, such as a "
             "global, or passed it to another thread. Clear that, or count with "
             ".using(execute='always')."
         )
-        self.use = use
+        self.use, self.is_work = use, is_work
 
 
 def weightless(form: Form, storage: Storage) -> Weightless:
@@ -61,14 +63,16 @@ class Weightless(Backed):
             return weightless(args[0].form, args[0].backing)
         if any(other is not Weightless for other in types):
             return NotImplemented  # a subclass among the other operands unwraps itself first
-        raise HasNoValues(str(func))
+        operator = operator_of(func)
+        is_look = operator.reads_values or operator.name in ("_to_copy", "clone")
+        raise HasNoValues(str(func), is_work=not is_look)
 
     def become(self, form: Form, storage: Storage) -> None:
         compat.TENSOR_DATA.__set__(self, weightless(form, storage))
         self.form, self.backing = form, storage
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        size = self.backing.nbytes
+        size = self.backing.expose()
         memory = _WeightlessStorage(size, device="meta")  # type: ignore[no-untyped-call]
         memory.backing = self.backing
         return memory
@@ -86,6 +90,17 @@ class Weightless(Backed):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise HasNoValues("pickle")
+
+    def as_subclass(self, cls: type) -> NoReturn:
+        raise HasNoValues(f"as_subclass({cls.__name__})")
+
+    def map_(self, *arguments: object) -> NoReturn:  # type: ignore[override]
+        raise HasNoValues("map_()", is_work=True)
+
+    map2_ = map_
+
+    def share_memory_(self) -> NoReturn:
+        raise HasNoValues("share_memory_()")
 
 
 class _ParameterFlag:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+import torch.utils.dlpack
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
@@ -31,6 +32,10 @@ class Readers:
     def install(self, patches: Patches) -> None:
         for name in dict.fromkeys(_COPIES + _ADDRESSES):
             patches.wrap(torch.Tensor, name, functools.partial(self._read, name))
+        if hasattr(torch.Tensor, "const_data_ptr"):
+            patches.wrap(torch.Tensor, "const_data_ptr", functools.partial(self._read, "data_ptr"))
+        for holder in (torch, torch.utils.dlpack):
+            patches.wrap(holder, "to_dlpack", functools.partial(self._read, "__dlpack__"))
         if not self._context.settings.is_watching:
             for name in _NUMBERS:
                 patches.wrap(torch.Tensor, name, functools.partial(self._read_number, name))

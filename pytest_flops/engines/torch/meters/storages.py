@@ -58,6 +58,11 @@ class Storage:
     def resize(self, nbytes: int) -> None:
         self._storages.resize(self, nbytes)
 
+    def expose(self) -> int:
+        """Its size, for a caller that has asked for memory which is not there."""
+        self._storages.has_exposed = True
+        return self.nbytes
+
     def enlarge(self, nbytes: int) -> None:
         """It counts as this much larger, from its allocation on."""
         self.nbytes += nbytes
@@ -89,6 +94,7 @@ class Storages:
         self._here = here
         self._real: dict[int, tuple[Storage, object]] = {}
         self.real_bytes = 0  # alive, of those that the count made
+        self.has_exposed = False
         self._hidden: list[weakref.ref[Storage]] = []
         self._kept: Kept | None = None
         self._postponed: list[Block] | None = None

@@ -146,8 +146,9 @@ def _rule_by_kind(func: Any, name: str, is_view: bool) -> Rule | None:
         return free.free
     if name.startswith("_foreach_"):
         return functools.partial(elementwise.for_each, name.removeprefix("_foreach_"))
-    # In-place and out= overloads often lack the tags of their functional siblings.
-    packet = getattr(torch.ops.aten, name, func.overloadpacket)
+    # In-place and out= overloads often lack the tags of their functional siblings. So do
+    # primitives, which forward-mode gradients reach.
+    packet = getattr(torch.ops.aten, name.removeprefix("prims::"), func.overloadpacket)
     siblings = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
     for tags in (func.tags, siblings):
         if _REDUCTION in tags:
