@@ -44,6 +44,9 @@ def count(
         with isolated(run):
             Step(run, model).take(args, kwargs)
         read = run.context.values.first_read
+        if read is None and run.found_cached_table:
+            _log.debug("Starting the count again, without a table that an lru_cache held.")
+            continue
         if read is None:
             for item in earlier:  # a cache may keep the model from doing it twice
                 run.tree.cannot_count(item)
@@ -107,7 +110,7 @@ def isolated(run: Run) -> Iterator[None]:
     with patching.exclusive() as patches:
         patches.enter_context(activity.paused())
         process.isolate(patches, context.settings)
-        patches.callback(caches.forget_cached_tables, context.meters.storages)
+        patches.callback(_forget_cached_tables, run)
         patches.callback(lambda: run.tree.notes.extend(context.substitutes.restore()))
         patches.callback(context.journal.undo)
         try:
@@ -116,6 +119,11 @@ def isolated(run: Run) -> Iterator[None]:
             context.values.first_read = context.values.first_read or _failed_read(run, error)
             if context.values.first_read is None:
                 raise
+
+
+def _forget_cached_tables(run: Run) -> None:
+    storages, given = run.context.meters.storages, run.context.substitutes.memory()
+    run.found_cached_table = caches.forget_cached_tables(storages, given)
 
 
 def _failed_read(run: Run, error: BaseException) -> Read | None:

@@ -72,7 +72,9 @@ class ModuleTree:
                 continue
             tensor = weight.tensor
             self._held.append(tensor)
-            self._storages.classify(tensor, MemoryKind.WEIGHTS)
+            for storage in self._storages.under(tensor):
+                storage.classify(MemoryKind.WEIGHTS)
+                storage.is_held = True
             params = tensor.numel() if weight.is_parameter else 0
             node.hold(_identity(weight), params, bytes_of(tensor), tensor.requires_grad)
 

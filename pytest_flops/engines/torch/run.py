@@ -57,6 +57,7 @@ class Run:
         self.tree = Tree("torch", executed=settings.executes, training=training)
         self._stream = Stream(self.tree)
         self._leaves: list[torch.Tensor] = []
+        self.found_cached_table = False  # so the pass has missed the work of building it
         self.context = self._context(settings)
         self.modules = ModuleTree(self.tree, self.context.meters.storages)
         self.escapes = Escapes(self.context, self.modules.modules)

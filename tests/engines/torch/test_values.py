@@ -219,8 +219,25 @@ def test_a_graph_that_the_user_built_is_untouched(count):
 
 
 @pytest.mark.parametrize("size", [8, None])
-def test_a_cached_table_is_built_in_every_count(size):
-    table = functools.lru_cache(size)(lambda: torch.ones(WIDTH, WIDTH) @ torch.ones(WIDTH, WIDTH))
-    model = Call(lambda self, x: self.layer(x + table()[0]), layer=linear())
-    forwards = [pytest_flops.count(model, X).matmul.forward for _ in range(2)]
-    assert forwards == [U + 2 * WIDTH**3] * 2
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_cached_table_is_built_in_every_count(count, size, has_run):
+    ones = functools.cache(lambda: torch.ones(WIDTH, WIDTH) @ torch.eye(WIDTH))
+    table = functools.lru_cache(size)(lambda: (ones() @ ones(), None))
+    model = Call(lambda self, x: self.layer(x + table()[0][0]), layer=linear())
+    if has_run:
+        model(torch.ones(ROWS, WIDTH))
+    assert [count(model, X).matmul.forward for _ in range(2)] == [U + 4 * WIDTH**3] * 2
+
+
+def test_a_cached_table_that_is_too_large_to_build_does_not_stay():
+    table = functools.cache(lambda: torch.ones(1 << 16, 1) @ torch.ones(1, 1 << 16))
+    model = Call(lambda self, x: self.layer(x + table()[0, :WIDTH]), layer=linear())
+    assert pytest_flops.count(model, X).matmul.forward == U + (2 << 32)
+    assert table.cache_info().currsize == 0
+
+
+def test_weights_that_no_module_has_registered_get_a_remark(count):
+    weights = [torch.ones(WIDTH, WIDTH, requires_grad=True)]
+    report = count(Call(lambda self, x: self.layer(x) @ weights[0], layer=linear()), X)
+    assert report.params == WIDTH**2
+    assert [remark[:35] for remark in report.remarks] == ["256 values get a gradient, but no m"]

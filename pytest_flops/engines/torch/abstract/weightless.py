@@ -94,10 +94,11 @@ class Weightless(Backed):
     def as_subclass(self, cls: type) -> NoReturn:
         raise HasNoValues(f"as_subclass({cls.__name__})")
 
-    def map_(self, *arguments: object) -> NoReturn:  # type: ignore[override]
+    def map_(self, *arguments: object) -> NoReturn:
         raise HasNoValues("map_()", is_work=True)
 
-    map2_ = map_
+    def map2_(self, *arguments: object) -> NoReturn:
+        raise HasNoValues("map2_()", is_work=True)
 
     def share_memory_(self) -> NoReturn:
         raise HasNoValues("share_memory_()")

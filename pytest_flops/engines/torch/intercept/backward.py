@@ -54,8 +54,27 @@ class BackwardPasses:
         finally:
             meters.storages.settle()
         gradients = [leaf.grad for leaf in self._leaves]
+        self._remark_on_strays()
         self._leaves.clear()
         meters.storages.classify([gradients, result], MemoryKind.GRADIENTS)
         if self._context.settings.is_step:  # otherwise the count first lets go of the outputs
             meters.activations.end()
         return result
+
+    def _remark_on_strays(self) -> None:
+        # A step's inputs may ask for a gradient, and a sharded model trains copies of its weights.
+        is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if self._context.settings.is_step or is_sharded:
+            return
+        sizes = {
+            storage: leaf.numel()
+            for leaf in self._leaves
+            for storage in self._meters.storages.under(leaf)
+            if not (storage.is_new or storage.is_held)
+            and not (storage.kind is MemoryKind.INPUTS and storage.is_derived)
+        }
+        if total := sum(sizes.values()):
+            self._meters.tree.remark(
+                f"{total:,} values get a gradient, but no module of the model has registered "
+                "them, so params and weight_bytes leave them out."
+            )

@@ -13,8 +13,8 @@ from pytest_flops.engines.shared.snapshot import Snapshot
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.values import Values, is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
-from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.forms import Form, stored_tensors
+from pytest_flops.engines.torch.meters.storages import Storage, Storages
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.engines.torch.settings import Settings
 from pytest_flops.model.peak import MemoryKind
@@ -92,6 +92,13 @@ class Substitutes:
             has_changed() or writes != list(map(compat.write_count, tensors))
         )
         return value
+
+    def memory(self) -> set[Storage]:
+        """Of the real tensors in the model and its arguments, as far as the count has seen it."""
+        tensors = (twin for _, twin in self._swapped.values() if not isinstance(twin, Weightless))
+        plain = (one for one in tensors if isinstance(one, torch.Tensor) and not is_lazy(one))
+        parts = (part for tensor in plain for part in stored_tensors(tensor))
+        return set(filter(None, map(self._storages.known, parts)))
 
     def restore(self) -> list[str]:
         """Returns a note on each change that could not be undone."""

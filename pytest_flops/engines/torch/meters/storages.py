@@ -12,7 +12,7 @@ import torch
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import stored_tensors, tensors_in
 from pytest_flops.engines.torch.ownership import Frame
-from pytest_flops.meters.memory import Block, LiveMemory
+from pytest_flops.meters.memory import NEVER, Block, LiveMemory
 from pytest_flops.model.peak import MemoryKind
 
 
@@ -25,6 +25,7 @@ class Storage:
         "anchors",
         "block",
         "is_derived",
+        "is_held",
         "is_new",
         "is_on_host",
         "kind",
@@ -37,6 +38,7 @@ class Storage:
         self.nbytes = nbytes
         self.is_derived = is_derived  # its values come from weights or inputs
         self.is_new = is_new  # the count made it
+        self.is_held = False  # it is among the weights of a module in the tree
         self.is_on_host = False  # the model has taken it off an emulated GPU
         self.kind = MemoryKind.TEMPORARIES
         self.block: Block | None = None  # None while it is hidden inside a fused call
@@ -173,9 +175,14 @@ class Storages:
                 elif storage.nbytes < nbytes:  # an out= argument
                     storage.resize(nbytes)
 
-    def survivors(self) -> list[Storage]:
-        """The real memory that the count made, and that something still refers to."""
-        return [storage for storage, _ in self._real.values() if storage.is_new]
+    def older(self) -> list[Storage]:
+        """The real memory that the count has read and did not make, apart from weights."""
+        alive = (storage for storage, _ in list(self._real.values()))
+        return [one for one in alive if not one.is_new and one.kind is MemoryKind.INPUTS]
+
+    def has_survivors(self) -> bool:
+        """Whether something still refers to memory that the count made."""
+        return any(block.end == NEVER and block.start for block in self._memory.blocks)
 
     def resize(self, storage: Storage, nbytes: int) -> None:
         storage.nbytes = nbytes

@@ -112,10 +112,18 @@ def _addmm(call: Call) -> Any:
 
 
 def _convolution(call: Call) -> Any:
-    """The meta kernel ignores `channels_last`."""
-    result = torch.ops.aten.convolution(*call.args)
+    return _in_layout_of(call, torch.ops.aten.convolution(*call.args))
+
+
+def _convolution_backward(call: Call) -> Any:
+    *gradients, bias = torch.ops.aten.convolution_backward(*call.args)
+    return *(None if one is None else _in_layout_of(call, one) for one in gradients), bias
+
+
+def _in_layout_of(call: Call, result: torch.Tensor) -> torch.Tensor:
+    """The meta kernels of convolutions may ignore `channels_last`."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(result.ndim)
-    operands = call.args[:2] if layout else ()
+    operands = (call["input"], call["weight"]) if layout else ()
     if any(t.is_contiguous(memory_format=layout) and not t.is_contiguous() for t in operands):
         return torch.empty_like(result, memory_format=layout)
     return result
@@ -185,6 +193,7 @@ _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_grouped_mm": _grouped_product,
     "addmm": _addmm,
     "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
     "_sparse_addmm": _addmm,
     "_ctc_loss": _ctc_loss,
     "multi_margin_loss": _margin_loss,
