@@ -128,16 +128,22 @@ def attributes(item: object) -> dict[str, object]:
 
 
 def slot_values(item: object) -> dict[str, object]:
+    cls: type = type(item)
     values = {}
-    for cls in type(item).__mro__:
-        if "__slots__" in vars(cls):
-            for name, member in vars(cls).items():
-                if isinstance(member, types.MemberDescriptorType):
-                    try:
-                        values[name] = member.__get__(item)
-                    except AttributeError:  # the slot is empty
-                        continue
+    for name, member in _slots_of(cls):
+        try:
+            values[name] = member.__get__(item)
+        except AttributeError:  # the slot is empty
+            continue
     return values
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(cls: type) -> list[tuple[str, types.MemberDescriptorType]]:
+    members = (
+        item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [item for item in members if isinstance(item[1], types.MemberDescriptorType)]
 
 
 def rebuild_tuple(like: tuple[object, ...], items: list[object]) -> tuple[object, ...]:

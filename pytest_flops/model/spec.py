@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -89,8 +89,13 @@ def dtype_name(dtype: object) -> str:
     if isinstance(dtype, type):
         name = _PYTHON_DTYPES.get(dtype, dtype.__name__)
     else:
-        name = str(dtype).removeprefix("torch.")
+        name = (_text_of(dtype) if isinstance(dtype, Hashable) else str(dtype)).removeprefix(
+            "torch."
+        )
     return _DTYPE_ALIASES.get(name, name)
+
+
+_text_of = functools.lru_cache(maxsize=256, typed=True)(str)  # NumPy is slow to spell a dtype
 
 
 @functools.cache

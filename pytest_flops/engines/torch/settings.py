@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ class Limits(NamedTuple):
     """The bytes up to which tensors that need no weights are really computed."""
 
     each: int
-    together: int
+    together: int  # alive at one time
+    ever: float  # freed memory counts too, since the allocator often cannot use it again
 
 
 # A count starts with the first, and moves on when the model reads a tensor that was skipped.
-USUAL = Limits(each=1 << 25, together=1 << 27)
-RAISED = Limits(each=1 << 31, together=1 << 31)
+USUAL = Limits(each=1 << 25, together=1 << 27, ever=1 << 28)
+RAISED = Limits(each=1 << 31, together=1 << 31, ever=math.inf)
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,17 @@ def test_state_streams_and_partitioning_need_no_help():
     )
 
 
+def test_equal_initialisers_give_separate_weights_inside_and_outside_transforms():
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), ("in", "out"))
+
+    def forward(self, x):
+        x = dense(kernel_init=init, name="a")(dense(kernel_init=init, name="b")(x))
+        return nn.remat(nn.Dense)(WIDTH, use_bias=False, kernel_init=init, name="c")(x)
+
+    report = count(Call(forward), X)
+    assert (report.params, report.matmul.forward) == (3 * WIDTH**2, 3 * U)
+
+
 def test_given_variables_bound_modules_and_apply():
     x, key = jnp.ones((ROWS, WIDTH)), jax.random.key(0)
     real, abstract = Block().init(key, x), jax.eval_shape(Block().init, key, x)

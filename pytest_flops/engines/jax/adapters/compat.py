@@ -55,6 +55,40 @@ def skip_parameter_checks(patches: Patches) -> None:
     patches.wrap(importlib.import_module("flax.core.scope").Scope, "param", param)
 
 
+def share_initial_values(patches: Patches) -> None:
+    """For an `init` that is asked only for shapes: equal initialisers are traced once."""
+    values: dict[object, object] = {}
+
+    def param(
+        original: Callable[..., object],
+        scope: Any,
+        name: str,
+        *args: object,
+        unbox: bool = True,
+        **kwargs: object,
+    ) -> object:
+        key = compat.current_trace(), args, tuple(kwargs.items())
+        if not _is_hashable(key) or scope.has_variable("params", name):
+            return original(scope, name, *args, unbox=unbox, **kwargs)
+        if key in values and scope.is_mutable_collection("params"):
+            scope.reserve(name, "params")
+            scope.put_variable("params", name, values[key])
+        else:
+            values[key] = original(scope, name, *args, unbox=False, **kwargs)
+        return meta.unbox(values[key]) if unbox else values[key]
+
+    meta = importlib.import_module("flax.core.meta")
+    patches.wrap(importlib.import_module("flax.core.scope").Scope, "param", param)
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
 def attach_to_equinox(module: object, label: str) -> None:
     """Flattening keeps no attributes but fields, and the five that `functools.wraps` sets."""
     cls = type(module)

@@ -157,6 +157,7 @@ class LinenAdapter:
 
         with Patches() as patches:
             _without_sowing(patches, lambda module: module.is_initializing())
+            compat.share_initial_values(patches)
             variables = dict(jax.eval_shape(initialise, *packed.arrays))
         if options.setup is not None:
             variables.pop("cache", None)  # setup makes it, as it did just now

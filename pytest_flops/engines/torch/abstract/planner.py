@@ -94,7 +94,8 @@ class Planner:
     ) -> tuple[Plan, list[torch.Tensor]]:
         """The plan for a call, and its tensor operands."""
         tensors: list[torch.Tensor] = []
-        is_full = self._storages.real_bytes >= self._limits.together
+        storages, limits = self._storages, self._limits
+        is_full = storages.real_bytes >= limits.together or storages.real_bytes_ever >= limits.ever
         key: list[object] = [id(operator), self._is_frugal, is_full]
         self._describe(args, key, tensors)
         if kwargs:
@@ -103,7 +104,7 @@ class Planner:
         signature = tuple(key)
         plan = self._plans.get(signature)
         if plan is None:
-            limit = _ALWAYS_AFFORDABLE if is_full else self._limits.each
+            limit = _ALWAYS_AFFORDABLE if is_full else limits.each
             plan = self._decide(operator, args, kwargs, tensors, limit)
             if plan is RUN and _depends_on_signature_alone(operator, tensors):
                 plan = Plan(runs=True, is_steady=True)

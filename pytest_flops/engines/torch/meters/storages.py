@@ -96,6 +96,7 @@ class Storages:
         self._here = here
         self._real: dict[int, tuple[Storage, object]] = {}
         self.real_bytes = 0  # alive, of those that the count made
+        self.real_bytes_ever = 0
         self.has_exposed = False
         self._hidden: list[weakref.ref[Storage]] = []
         self._kept: Kept | None = None
@@ -157,6 +158,7 @@ class Storages:
         key = compat.storage_id(memory)
         taken = storage.nbytes * (storage.is_new and memory.device.type != "meta")
         self.real_bytes += taken
+        self.real_bytes_ever += taken
         self._real[key] = storage, weakref.ref(memory, functools.partial(self._forget, key, taken))
 
     def _forget(self, key: int, taken: int, reference: object) -> None:
