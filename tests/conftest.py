@@ -29,6 +29,8 @@ _NEEDS = {
     "engines/torch/test_zoo_vision.py": ["timm", "torchvision"],
     "engines/jax": ["flax"],
     "engines/jax/test_equinox.py": ["equinox"],
+    "engines/jax/test_keras.py": ["keras"],
+    "engines/test_keras.py": ["keras", "torch", "flax"],
     "engines/test_parity.py": ["torch", "flax"],
     "test_manual.py": ["torch", "flax"],
 }

@@ -1,4 +1,4 @@
-"""Paths for the layers of a Keras model, on any back end."""
+"""The layers and variables of a Keras model, on any back end."""
 
 from __future__ import annotations
 
@@ -8,6 +8,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_flops.common.loaded import loaded_types
+
+# What the normalization layers call the variables that no gradient ever updates.
+_STATISTICS = ("moving_mean", "moving_variance", "mean", "variance")
+
+
+def own_variables(layer: Any) -> Iterator[tuple[Any, bool]]:
+    """Each with whether it is a parameter. A frozen weight is one, and a statistic is not."""
+    for variable in layer._trainable_variables:  # freezing a layer leaves them in this list
+        yield variable, True
+    for variable in layer._non_trainable_variables:
+        # Quantized weights, and those of a layer that was frozen when it was built, are here too.
+        is_statistic = variable.name in _STATISTICS or not variable.shape
+        yield variable, variable.trainable or not is_statistic
 
 
 def named_layers(layer: Any) -> Iterator[tuple[str, Any]]:

@@ -27,11 +27,14 @@ class ModuleTree:
         self._catalogue = Catalogue()
         self.nodes: dict[int, Node] = {}
         self.modules: list[torch.nn.Module] = []  # those with a node
+        self.is_built = True
+        self._roots: list[tuple[torch.nn.Module, str]] = []
         self._unlisted: set[int] = set()
         self._held: list[object] = []  # so that no identity is used again
         self._lazy: list[tuple[Node, torch.nn.Module]] = []
 
     def add(self, root: torch.nn.Module, path: str) -> None:
+        self._roots.append((root, path))
         pending: list[tuple[torch.nn.Module, str, str, Node]] = [
             (root, path, path, self._tree.root)
         ]
@@ -44,12 +47,25 @@ class ModuleTree:
             node = self.nodes[id(module)] = self._tree.node(path)
             node.kind = adapter.kind(module)
             self.modules.append(module)
+            self.is_built &= adapter.is_built(module)
             self._record_weights(node, module, adapter)
             if spelling != path:
                 self._tree.aliases[spelling] = path
             for name, child, old_name in reversed(list(adapter.children(module))):
                 spelt = join_path(spelling, old_name or name)
                 pending.append((child, join_path(path, name) if name else path, spelt, node))
+
+    def read_again(self) -> None:
+        """After a call that has built the modules."""
+        for node in self.nodes.values():
+            node.weights.clear()
+            node.shared.clear()
+        roots, self._roots = self._roots, []
+        self.nodes.clear()
+        self.modules.clear()
+        for root, path in roots:
+            self.add(root, path)
+        self.is_built = True  # as far as they ever will be: a layer may have no use
 
     def add_unlisted(self, root: torch.nn.Module) -> list[torch.nn.Module]:
         """A module that a plain function calls: its weights are the function's."""

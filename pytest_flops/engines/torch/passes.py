@@ -12,7 +12,7 @@ import torch
 from pytest_flops.common import nest
 from pytest_flops.common.errors import ArgumentError, FlopsError, note_backward_failure
 from pytest_flops.engines.shared.interrupts import interruptible
-from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch import activity, compat
 from pytest_flops.engines.torch.forms import Form, spec_of, specs_in
 from pytest_flops.engines.torch.isolation.substitutes import as_input
 from pytest_flops.engines.torch.module_tree import modules_in
@@ -46,6 +46,8 @@ class Step:
             if self._options.setup is not None:
                 args, kwargs = self._set_up(args, kwargs)
                 self._tree.arguments += specs_in((args, sorted(kwargs.items())))
+            if not self._run.modules.is_built:
+                self._build(args, kwargs)
             outputs = [self._forward(args, kwargs)]
             if self._options.step:
                 self._check_step()
@@ -96,6 +98,14 @@ class Step:
         self._meters.storages.take_inputs(result)
         args, kwargs = result
         return args, kwargs
+
+    def _build(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        __tracebackhide__ = True
+        with self._aside(hidden=True):
+            bound_method(self._model, self._options.method)(*args, **kwargs)
+        with activity.paused():
+            self._run.modules.read_again()
+        self._meters.storages.reveal_as_inputs()
 
     def _forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         __tracebackhide__ = True

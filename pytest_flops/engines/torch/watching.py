@@ -35,6 +35,13 @@ def watch(model: object, options: Options) -> Iterator[Tree]:
         run.modules.add(module, path)
     with block:
         yield run.tree
+        if not run.modules.is_built:
+            with activity.paused():
+                run.modules.read_again()
+            run.tree.remark(
+                "The model was not built when the watch began, so building it is counted too. "
+                "To leave that out, call the model once before the block."
+            )
     run.tree.has_backward = options.backward and run.context.meters.ownership.saw_backward
     run.tree.arguments = run.tree.root.inputs
     run.close()

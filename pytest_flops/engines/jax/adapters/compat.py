@@ -15,10 +15,8 @@ from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arrays import Array
 from pytest_flops.engines.jax.tracing.protocol import Role
+from pytest_flops.engines.shared.keras_layers import own_variables
 from pytest_flops.engines.shared.patching import Patches
-
-# What the normalization layers of Keras call the variables that no gradient ever updates.
-_KERAS_STATISTICS = ("moving_mean", "moving_variance", "mean", "variance")
 
 
 def is_rehearsing() -> bool:
@@ -161,12 +159,8 @@ def drop_haiku_scopes(patches: Patches) -> None:
 
 def keras_variables(layer: Any) -> Iterator[tuple[object, Role | None]]:
     """A layer's own. Its random state has no role."""
-    for variable in layer._trainable_variables:  # freezing a layer leaves them in this list
-        yield variable, Role.TRAINABLE if variable.trainable else Role.FROZEN
-    for variable in layer._non_trainable_variables:
-        # Quantized weights, and those of a layer that was frozen when it was built, are here too.
-        is_statistic = variable.name in _KERAS_STATISTICS or not variable.shape
-        frozen = Role.BUFFER if is_statistic else Role.FROZEN
+    for variable, is_parameter in own_variables(layer):
+        frozen = Role.FROZEN if is_parameter else Role.BUFFER
         yield variable, Role.TRAINABLE if variable.trainable else frozen
     for generator in layer._seed_generators:
         yield generator.state, None

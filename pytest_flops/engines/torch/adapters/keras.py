@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pytest_flops.common.loaded import loaded_types
-from pytest_flops.engines.shared.keras_layers import named_layers
+from pytest_flops.engines.shared.keras_layers import named_layers, own_variables
 from pytest_flops.engines.torch.adapters.plain import Plain
 from pytest_flops.engines.torch.adapters.protocol import Child, Weight
 
@@ -22,12 +22,11 @@ class Keras(Plain):
     def accepts(self, module: torch.nn.Module) -> bool:
         return isinstance(module, self._classes)
 
+    def is_built(self, module: Any) -> bool:
+        return bool(module.built)
+
     def children(self, module: torch.nn.Module) -> Iterable[Child]:
         return [Child(name, layer) for name, layer in named_layers(module)]
 
-    def weights(self, module: Any) -> Iterable[Weight]:
-        # As in Flax, statistics are no parameters, and a frozen layer's weights are.
-        for variable in module._trainable_variables:
-            yield Weight(variable.value, True)
-        for variable in module._non_trainable_variables:
-            yield Weight(variable.value, False)
+    def weights(self, module: torch.nn.Module) -> Iterable[Weight]:
+        return [Weight(variable.value, is_one) for variable, is_one in own_variables(module)]

@@ -26,6 +26,9 @@ class Plain:
             cls = cls.__bases__[1]
         return cls.__name__
 
+    def is_built(self, module: torch.nn.Module) -> bool:
+        return True
+
     def children(self, module: torch.nn.Module) -> Iterable[Child]:
         return [Child(name, child) for name, child in compat.children_of(module)]
 

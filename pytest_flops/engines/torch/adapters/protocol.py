@@ -32,6 +32,9 @@ class Adapter(Protocol):
     def kind(self, module: torch.nn.Module) -> str:
         """The name of its class, as the user wrote it."""
 
+    def is_built(self, module: torch.nn.Module) -> bool:
+        """False if its first call will do work of its own to make its weights and children."""
+
     def children(self, module: torch.nn.Module) -> Iterable[Child]: ...
 
     def weights(self, module: torch.nn.Module) -> Iterable[Weight]:
