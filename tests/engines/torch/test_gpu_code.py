@@ -225,3 +225,17 @@ def test_nothing_stays_patched():
     assert not has_gpu()
     assert not torch.overrides.has_torch_function((torch.ones(1),))
     assert torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def test_dtypes_that_only_a_gpu_has_kernels_for(on_gpu):
+    def body(layer, x):
+        counts = torch.histc(torch.tensor([0, 1, 1], device=x.device).int(), bins=2, max=1)
+        assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 2])
+        return F.avg_pool3d(layer(x).half()[None, None], 1)
+
+    assert on_gpu(Net(body), X).matmul.total == 2 * PRODUCT
+
+
+def test_mixed_dtypes_are_still_an_error(on_gpu):
+    with pytest.raises(RuntimeError, match="dtype|type"):
+        on_gpu.using(execute="always")(Net(lambda layer, x: layer(x.half())), X)

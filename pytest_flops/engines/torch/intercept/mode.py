@@ -15,6 +15,7 @@ from pytest_flops.engines.torch.abstract.weightless import Weightless, weightles
 from pytest_flops.engines.torch.forms import CPU, Form, tensors_in
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.intercept.cuda_dtypes import run_as_on_gpu
 from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.intercept.escapes import Escapes
 from pytest_flops.engines.torch.meters.operators import OperatorMeter
@@ -223,7 +224,10 @@ class CountingMode(compat.DispatchMode):
                 for storage in self._storages.under(tensor):
                     storage.is_derived |= is_derived
         try:
-            result = operator.func(*args, **kwargs)
+            if self._context.settings.options.device == "cuda":
+                result = run_as_on_gpu(operator, args, kwargs)
+            else:
+                result = operator.func(*args, **kwargs)
         except NotImplementedError as error:
             if not operator.is_builtin:
                 error.add_note(
