@@ -239,3 +239,14 @@ def test_dtypes_that_only_a_gpu_has_kernels_for(on_gpu):
 def test_mixed_dtypes_are_still_an_error(on_gpu):
     with pytest.raises(RuntimeError, match="dtype|type"):
         on_gpu.using(execute="always")(Net(lambda layer, x: layer(x.half())), X)
+
+
+def test_the_accelerator_is_the_gpu(on_gpu):
+    def body(layer, x):
+        assert torch.accelerator.is_available()
+        torch.accelerator.synchronize()
+        y = layer(x.to(torch.accelerator.current_accelerator()))
+        assert y.is_cuda
+        return y
+
+    assert on_gpu(Net(body), X).matmul.total == 2 * PRODUCT

@@ -146,7 +146,15 @@ def wrap_fsdp_transfers(patches: Patches, around: Callable[..., object]) -> bool
             patches.wrap(cls, name, around)
         # With replicas, older versions insist on an event, which a CPU's stream does not give.
         patches.set(torch.cpu.Stream, "record_event", lambda stream, event=None: torch.cpu.Event())
+        patches.wrap(cls, "finalize_backward", _with_its_own_stream)
     return bool(classes)
+
+
+def _with_its_own_stream(original: Callable[[object], None], group: Any) -> None:
+    """After a prefetch that was not needed, FSDP asks for an accelerator's stream even on a CPU."""
+    with Patches() as patches:
+        patches.set(torch.accelerator, "current_stream", group.device_handle.current_stream)
+        original(group)
 
 
 class FsdpGroup:

@@ -96,6 +96,12 @@ _ANSWERS: dict[str, object] = {
     "get_device_properties": _A100,
     "mem_get_info": (_A100.total_memory, _A100.total_memory),
 }
+_ACCELERATOR_ANSWERS: dict[str, object] = {
+    **{name: _ANSWERS[name] for name in ("is_available", "device_count", "current_stream")},
+    "synchronize": None,
+    "current_accelerator": torch.device("cuda"),
+    "current_device_index": 0,
+}
 _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 
 
@@ -108,8 +114,9 @@ class CudaRuntime:
 
     def install(self, patches: Patches) -> None:
         patches.callback(self._clear_caches)
-        for name, answer in _ANSWERS.items():
-            patches.wrap(torch.cuda, name, functools.partial(self._answer, answer))
+        for module, answers in ((torch.cuda, _ANSWERS), (torch.accelerator, _ACCELERATOR_ANSWERS)):
+            for name, answer in answers.items():
+                patches.wrap(module, name, functools.partial(self._answer, answer))
         patches.wrap(torch.cuda, "get_rng_state", self._rng_state)
         patches.wrap(torch.Tensor, "record_stream", functools.partial(self._quietly, None))
         for name in _NVTX:

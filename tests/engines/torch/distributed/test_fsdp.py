@@ -175,3 +175,13 @@ def test_a_training_step_on_the_meta_device(mesh, way):
     assert figures(abstract) | {"peak_bytes": real.peak_bytes} == figures(real)
     state = 2 * real.weight_bytes if way == "step" else 0  # which a later step begins with
     assert real.peak_bytes <= abstract.peak_bytes == pytest.approx(real.peak_bytes + state, abs=8)
+
+
+def test_a_frozen_layer_is_prefetched_for_a_gradient_that_never_reaches_it(count, mesh):
+    model = mlp()
+    model[0].requires_grad_(False)
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    report = count(model, X)
+    assert report.matmul.backward == PRODUCT
+    assert report.collectives == {"all_gather": 4, "reduce_scatter": 1}
