@@ -186,6 +186,11 @@ def wrap_ddp_forward(patches: Patches, around: Callable[..., object]) -> None:
     patches.wrap(DistributedDataParallel, "_pre_forward", around)
 
 
+def allow_sync_batch_norm(patches: Patches) -> None:
+    """DDP's constructor refuses such a layer on a CPU."""
+    patches.set(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *modules: None)
+
+
 def replicated_weights(ddp: DistributedDataParallel) -> list[torch.Tensor]:
     return [weight for weight in ddp._module_parameters if weight.requires_grad]
 

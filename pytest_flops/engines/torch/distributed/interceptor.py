@@ -10,6 +10,7 @@ from pytest_flops.engines.torch.distributed.collectives import Collectives
 from pytest_flops.engines.torch.distributed.ddp import Replicated
 from pytest_flops.engines.torch.distributed.dtensor import DTensors
 from pytest_flops.engines.torch.distributed.fsdp import FullySharded
+from pytest_flops.engines.torch.distributed.sync_batch_norm import SyncBatchNorms
 from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.mode import CountingMode
 from pytest_flops.engines.torch.module_tree import ModuleTree
@@ -30,6 +31,7 @@ class Distributed:
         self._mode.extensions.append(Collectives(context, self._mode).handler_of)
         DTensors(context.meters.activity).install(patches)
         FullySharded(context, self._modules).install(patches)
+        SyncBatchNorms(context.meters).install(patches)
         first_version = loaded_types("torch.distributed.fsdp:FullyShardedDataParallel")
         if any(isinstance(module, first_version) for module in self._modules.modules):
             context.meters.tree.remark(

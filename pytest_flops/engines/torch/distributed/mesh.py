@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh as DeviceMesh
 from torch.distributed.device_mesh import init_device_mesh
 
 from pytest_flops.common.errors import FlopsError
+from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.distributed import compat
 
 
@@ -23,7 +24,8 @@ def fake_mesh(shape: tuple[int, ...], names: tuple[str, ...] | None) -> Iterator
             "fake_mesh needs torch.distributed, which this build of PyTorch leaves out. "
             "Install a build that has it."
         )
-    with _fake_world(math.prod(shape)):
+    with _fake_world(math.prod(shape)), Patches() as patches:
+        compat.allow_sync_batch_norm(patches)
         yield init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 

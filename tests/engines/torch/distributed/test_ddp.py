@@ -80,3 +80,13 @@ def test_watching_a_step():
         model(torch.ones(ROWS, WIDTH)).sum().backward()
     report = watched.report
     assert (report.collective_bytes, report.matmul.total) == (2 * P, 5 * PRODUCT)
+
+
+def test_sync_batch_norm_exchanges_its_statistics(count, mesh):
+    plain = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH))
+    expected = count(plain, X).total
+    report = count(DDP(nn.SyncBatchNorm.convert_sync_batchnorm(plain)), X)
+    gathered = 4 * mesh.size() * (2 * WIDTH + 1)
+    assert (report["0"].collectives, report["0"].collective_bytes) == ({"all_gather": 1}, gathered)
+    assert report["1"].collectives == {"all_gather": 1, "all_reduce": 1}
+    assert (report["1"].collective_bytes, report.total) == (gathered + 2 * 4 * 2 * WIDTH, expected)
