@@ -46,7 +46,7 @@ ALWAYS: dict[compat.OpOverload, WholeRule] = {
     **RECURRENT,
     **dict.fromkeys(compat.linear_cross_entropy_operators(), products.linear_cross_entropy),
 }
-# These are followed only once a count has met a complex tensor.
+# PyTorch spells these out for complex numbers. Other calls are left to the kernels' rules.
 FOR_COMPLEX_NUMBERS: dict[compat.OpOverload, WholeRule] = {
     op: functools.partial(convolutions.of_complex_numbers, op)
     for rank in (1, 2, 3)
