@@ -1,7 +1,9 @@
 """Unrolled transformers. Each tool first counts a tiny one, then the case's model once."""
 
 import gc
+import multiprocessing
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import flax.linen as nn
 import jax
@@ -63,10 +65,19 @@ def tabulate(model, width):
     return seconds(lambda: nnx.tabulate(model, x, **FLAGS))
 
 
-def compare(library, build, target):
+def turn(build):
     tiny, model = build(1, 64), build(12, 768)
     _, taken = ours(tiny, 64), ours(model, 768)
     _, theirs = tabulate(tiny, 64), tabulate(model, 768)
+    return taken, theirs
+
+
+def compare(library, build, target):
+    """The best of three turns for each tool. A new process has none of JAX's caches."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        taken, theirs = map(min, zip(*pool.map(turn, [build] * 3), strict=True))
     return [race(f"{library}, 12 layers of width 768", taken, "tabulate", theirs, target)]
 
 
