@@ -204,13 +204,13 @@ def history_of(tracer: Any) -> tuple[Jaxpr, list[object]] | None:
     return jaxpr, [getattr(const, "canonical", const) for const in consts.values()]
 
 
-def current_trace() -> object:
+def current_trace() -> Any:
     return _core.trace_ctx.trace
 
 
 def enclosing_traces() -> Iterator[str]:
     """What each of the traces around the running code is for, from the innermost."""
-    trace = _core.trace_ctx.trace
+    trace = current_trace()
     while trace is not None:
         if isinstance(trace, _pe.JaxprTrace):
             yield "partial evaluation"

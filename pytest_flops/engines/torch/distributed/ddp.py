@@ -12,7 +12,6 @@ from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.distributed import compat
 from pytest_flops.engines.torch.forms import bytes_of
 from pytest_flops.engines.torch.meters.bundle import Meters
-from pytest_flops.model.operation import Collective, Operation
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import Spec, dtype_name
 
@@ -97,10 +96,5 @@ class _Reducer(_Idle):
         self._is_expecting = False
 
     def _all_reduce(self, bucket: Spec) -> None:
-        frame, nbytes = self._meters.ownership.here(), bucket.nbytes
-        collective = Collective("all_reduce", nbytes, nbytes, self._ddp.process_group.size())
-        operation = Operation(
-            "all_reduce", (bucket,), (bucket,), moved_bytes=2 * nbytes, collective=collective
-        )
-        if not frame.aside:
-            self._meters.recorder.write(operation, self._owner, frame.phase)
+        ranks = self._ddp.process_group.size()
+        self._meters.collective(self._owner, "all_reduce", bucket, bucket, ranks)

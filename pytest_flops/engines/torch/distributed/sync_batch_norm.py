@@ -12,7 +12,6 @@ from torch import nn
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.compat import is_on_gpu
 from pytest_flops.engines.torch.meters.bundle import Meters
-from pytest_flops.model.operation import Collective, Operation
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Node
 
@@ -43,13 +42,4 @@ class SyncBatchNorms:
         return super(nn.SyncBatchNorm, layer).forward(input)
 
     def _record(self, owner: Node, ranks: int, kind: str, sent: int, received: int) -> None:
-        frame, operand, result = self._meters.ownership.here(), Spec((sent,)), Spec((received,))
-        operation = Operation(
-            kind,
-            (operand,),
-            (result,),
-            moved_bytes=operand.nbytes + result.nbytes,
-            collective=Collective(kind, operand.nbytes, result.nbytes, ranks),
-        )
-        if not frame.aside:
-            self._meters.recorder.write(operation, owner, frame.phase)
+        self._meters.collective(owner, kind, Spec((sent,)), Spec((received,)), ranks)

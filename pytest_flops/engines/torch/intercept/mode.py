@@ -69,21 +69,23 @@ class CountingMode(compat.DispatchMode):
             handler = next(filter(None, (ask(operator) for ask in self.extensions)), None)
         if operator.func.namespace == "prim":  # a fake tensor's device, and the like
             handler = _unseen
-        is_special = (
+        handler = handler or self._own_handler(operator)
+        self._handlers[id(func)] = operator, handler
+        return operator, handler
+
+    def _own_handler(self, operator: Operator) -> Handler:
+        if (
             operator.is_composite
             or self._composites.handles(operator.func)
             or operator.reads_values
             or operator.name in ("_linalg_check_errors", "_nested_tensor_from_mask")
             or operator.name in known_indices.HANDLERS
             or operator.qualified_name in self._declared.operators
-        )
-        if is_special:
-            handler = handler or self._dispatch_special
-        elif operator.is_view and self._planner is not None and not operator.written:
-            handler = handler or functools.partial(self._dispatch_view, {})
-        handler = handler or self.dispatch
-        self._handlers[id(func)] = operator, handler
-        return operator, handler
+        ):
+            return self._dispatch_special
+        if operator.is_view and self._planner is not None and not operator.written:
+            return functools.partial(self._dispatch_view, {})
+        return self.dispatch
 
     def _dispatch_special(
         self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs

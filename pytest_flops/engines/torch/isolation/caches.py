@@ -19,7 +19,7 @@ def forget_cached_tables(storages: Storages, given: Container[Storage]) -> bool:
     `given` is the memory of the model and its arguments. Returns whether a table was there before
     the count, which has then missed the work of building it.
     """
-    read = {storage for storage in storages.older() if storage not in given}
+    read = {storage for storage in storages.live_inputs() if storage not in given}
     if not (read or storages.has_survivors()):  # the search takes longer than most counts
         return False
     was_filled = False

@@ -10,7 +10,9 @@ from pytest_flops.engines.torch.meters.fused import FusedCalls
 from pytest_flops.engines.torch.meters.recorder import Recorder
 from pytest_flops.engines.torch.meters.storages import Storages
 from pytest_flops.engines.torch.ownership import Ownership
-from pytest_flops.model.tree import Tree, Uncounted
+from pytest_flops.model.operation import Collective, Operation
+from pytest_flops.model.spec import Spec
+from pytest_flops.model.tree import Node, Tree, Uncounted
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,16 @@ class Meters:
         frame = self.ownership.here()
         if not frame.muted:
             self.tree.cannot_count(Uncounted(op, frame.node.path, reason, target=target))
+
+    def collective(self, owner: Node, kind: str, operand: Spec, result: Spec, ranks: int) -> None:
+        """Count an exchange that a real step would make, and that no operator shows."""
+        frame = self.ownership.here()
+        operation = Operation(
+            kind,
+            (operand,),
+            (result,),
+            moved_bytes=operand.nbytes + result.nbytes,
+            collective=Collective(kind, operand.nbytes, result.nbytes, ranks),
+        )
+        if not frame.aside:
+            self.recorder.write(operation, owner, frame.phase)

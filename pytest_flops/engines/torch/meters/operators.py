@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.nn.parameter import is_lazy
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import tensors_in
@@ -20,8 +20,6 @@ from pytest_flops.model.operation import FREE, Operation, Work
 from pytest_flops.model.tree import join_path
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
-
-_LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
 class OperatorMeter:
@@ -77,7 +75,7 @@ class OperatorMeter:
         """Ask the operator's rule. Returns the record, if one says all there is to say."""
         if frame.muted and (frame.region is None or frame.region.has_run is not False):
             return None
-        if args and isinstance(args[0], _LAZY):  # it has no shape yet
+        if args and isinstance(args[0], torch.Tensor) and is_lazy(args[0]):  # it has no shape yet
             return None
         tree, call = self._meters.tree, operator.call(args, kwargs, result, self._known)
         if operator.rule is None:

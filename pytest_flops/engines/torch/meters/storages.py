@@ -177,7 +177,7 @@ class Storages:
                 elif storage.nbytes < nbytes:  # an out= argument
                     storage.resize(nbytes)
 
-    def older(self) -> list[Storage]:
+    def live_inputs(self) -> list[Storage]:
         """The real memory that the count has read and did not make, apart from weights."""
         alive = (storage for storage, _ in list(self._real.values()))
         return [one for one in alive if not one.is_new and one.kind is MemoryKind.INPUTS]
