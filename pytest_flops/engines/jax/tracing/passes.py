@@ -39,6 +39,17 @@ from pytest_flops.meters.stream import Stream
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.options import Options
 from pytest_flops.model.peak import MemoryKind
+from pytest_flops.model.tree import Tree
+
+
+def count(
+    traced: Trace, tree: Tree, scopes: Scopes, options: Options, takes_gradient: bool
+) -> None:
+    """Fill the tree with the figures of a traced call."""
+    __tracebackhide__ = True
+    stream = Stream(tree)
+    Passes(traced, stream, scopes, options).count(takes_gradient)
+    stream.close()
 
 
 def _size_of(value: Value) -> int:
