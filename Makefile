@@ -28,9 +28,10 @@ matrix: .venvs/no-framework/ready .venvs/oldest/ready .venvs/newest/ready
 install-check:
 	sh scripts/install-check.sh "$(PYTHON)"
 
-zoo: .venvs/zoo/ready
+zoo: .venvs/zoo/ready .venvs/test/ready
 	.venvs/zoo/bin/python -c 'import timm, torchvision'
-	.venvs/zoo/bin/python -m pytest -q tests/engines/torch
+	.venvs/zoo/bin/python -m pytest -q -m '' tests/engines/torch
+	.venvs/test/bin/python -m pytest -q -m slow
 
 bench: .venvs/bench/ready
 	@.venvs/bench/bin/python -m benchmarks $(if $(WRITE),--write) $(CASES)

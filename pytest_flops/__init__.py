@@ -13,11 +13,13 @@ if typing.TYPE_CHECKING:
     from pytest_flops.common.errors import FlopsError, UncountedWarning
     from pytest_flops.costs.cost import Cost
     from pytest_flops.costs.registry import register_cost
+    from pytest_flops.devices import Device
     from pytest_flops.model.spec import spec
 
 __version__ = "0.2.0"
 __all__ = [
     "Cost",
+    "Device",
     "FlopsError",
     "Report",
     "UncountedWarning",
@@ -30,6 +32,7 @@ __all__ = [
 # Imported on first use, since pytest loads this package for every suite.
 _HOMES = {
     "Cost": "costs.cost",
+    "Device": "devices",
     "FlopsError": "common.errors",
     "Report": "api.report",
     "UncountedWarning": "common.errors",

@@ -12,7 +12,7 @@ from tests import fake_engine
 
 
 def test_the_public_names():
-    classes = ["Cost", "FlopsError", "Report", "UncountedWarning"]
+    classes = ["Cost", "Device", "FlopsError", "Report", "UncountedWarning"]
     assert pytest_flops.__all__ == [*classes, "count", "fake_mesh", "register_cost", "spec"]
 
 

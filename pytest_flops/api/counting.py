@@ -8,17 +8,18 @@ import dataclasses
 import enum
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Never, Self
+from typing import Any, Literal, Never, Self
 
 from pytest_flops.api.report import Report
 from pytest_flops.api.scaling import REACH, REACH_WITH_MASKS, Scaling, Sizes
 from pytest_flops.common.errors import ArgumentError, FlopsError, UncountedWarning
 from pytest_flops.costs import registry
+from pytest_flops.devices import Device
+from pytest_flops.devices.current import current_device
 from pytest_flops.engines.loading import choose, choose_for_watch
 from pytest_flops.engines.recognition import unwrapped
 from pytest_flops.model.options import (
     Attention,
-    Device,
     Execute,
     Framework,
     Function,
@@ -75,7 +76,7 @@ class Counter:
         name: str | _Unchanged = _KEEP,
         step: bool | _Unchanged = _KEEP,
         execute: Execute | _Unchanged = _KEEP,
-        device: Device | _Unchanged | None = _KEEP,
+        device: str | Device | _Unchanged | None = _KEEP,
         argnums: int | Sequence[int] | _Unchanged = _KEEP,
         variables: Mapping[str, object] | _Unchanged | None = _KEEP,
         mutable: bool | str | Collection[str] | object = _KEEP,
@@ -100,7 +101,8 @@ class Counter:
             name: Tells the measurements of one test apart.
             step: Whether the function is a training step, which takes its own gradient.
             execute: PyTorch: what to do when the model reads a computed value.
-            device: PyTorch: "cuda" counts the model as a GPU would see it, without one.
+            device: The accelerator to count for, such as "h100". Under `fake_device` it is that
+                block's device by default.
             argnums: JAX: which arguments of a plain function are its parameters.
             variables: JAX: the model's variables, if they should not come from `init`.
             mutable: JAX: the collections that a linen model may change, as in `apply`.
@@ -122,7 +124,7 @@ class Counter:
     def __call__(self, model: object, /, *args: object, **kwargs: object) -> Report:
         __tracebackhide__ = True
         self._before()
-        model, args, kwargs, options = unwrapped(model, args, kwargs, self._options)
+        model, args, kwargs, options = unwrapped(model, args, kwargs, self._options_now())
         engine = choose(model, (args, kwargs), options)
         tree = engine.count(model, args, kwargs, options)
         as_now = engine.ambient_state()
@@ -149,9 +151,19 @@ class Counter:
                 "meaning for it. Leave it out, or call count instead."
             )
         watched = Watched()
-        with choose_for_watch(model, self._options).watch(model, self._options) as tree:
+        options = self._options_now()
+        with choose_for_watch(model, options).watch(model, options) as tree:
             yield watched
         watched._report = self._finish(tree, _no_recount)
+
+    def _options_now(self) -> Options:
+        """Return the options, with the device of an open `fake_device` block if they name none."""
+        device = self._options.device or current_device() or self._default_device()
+        return dataclasses.replace(self._options, device=device)
+
+    def _default_device(self) -> Device | Literal["cpu", "cuda"] | None:
+        """The `flops` fixture overrides this with the device of the ini file."""
+        return None
 
     def _finish(self, tree: Tree, recount: Callable[[Sizes], Tree]) -> Report:
         __tracebackhide__ = True

@@ -10,6 +10,7 @@ from pytest_flops.api.scaling import Scaling
 from pytest_flops.common.errors import FlopsError, UnknownModuleError, did_you_mean, reject_unknown
 from pytest_flops.common.text import rounded
 from pytest_flops.costs.cost import Cost
+from pytest_flops.devices import Device
 from pytest_flops.model.peak import Peak
 from pytest_flops.model.quantities import (
     FLOP_FIGURES,
@@ -145,6 +146,27 @@ class Figures(Flops):
         return self._report._tree.parts(self._node, "collectives", self._own)
 
     @property
+    def seconds(self) -> float | None:
+        """This is an estimate of the time on one named device."""
+        nanoseconds = self._figure("seconds")
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    @property
+    def launches(self) -> int | None:
+        """These are the kernels that a named device runs. A fused chain is one, and a view none."""
+        return self._figure("launches")
+
+    @property
+    def attention_kernels(self) -> dict[str, int] | None:
+        """These are the calls of attention, by the kernel that they take on a named device."""
+        return self._report._tree.parts(self._node, "attention_kernels", self._own)
+
+    @property
+    def graph_breaks(self) -> int | None:
+        """These are the breaks in compiled code, which a count follows for a named device."""
+        return self._figure("graph_breaks")
+
+    @property
     def per_device(self) -> Flops | None:
         """One device's FLOPs."""
         if not self._report._tree.is_known(flops_name("forward", per_device=True)):
@@ -249,6 +271,34 @@ class Report(ModuleReport):
     def peak(self) -> Peak | None:
         """The module and the pass in which `peak_bytes` is reached, and what is alive then."""
         return None if self.peak_bytes is None else self._tree.peak
+
+    @property
+    def device(self) -> Device | None:
+        """The count was made for this named device."""
+        return self._tree.device
+
+    @property
+    def host_bytes(self) -> int | None:
+        """This is the most that offloading holds on the host, for a named device."""
+        return self._figure("host_bytes")
+
+    @property
+    def retained_bytes(self) -> int | None:
+        """The step allocates these bytes on a named device, and still holds them afterwards.
+
+        Weights, gradients, optimizer state and what only the step's result holds are left out.
+        """
+        return self._figure("retained_bytes")
+
+    @property
+    def reserved_bytes(self) -> int | None:
+        """This is an estimate of what the framework's allocator takes from a named device."""
+        return self._figure("reserved_bytes")
+
+    @property
+    def fits(self) -> bool | None:
+        """This is an estimate of whether the step fits the named device's memory."""
+        return self._tree.fits
 
     @property
     def uncounted(self) -> list[Uncounted]:

@@ -1,1 +1,1 @@
-"""Meters, which turn a stream of operations into quantities. Both engines share them."""
+"""The passes that turn a trace into quantities. Both engines share them."""

@@ -78,6 +78,6 @@ class LiveMemory:
 
         def moment(index: int) -> Moment:
             which = "forward" if self._phases[index] is Phase.FORWARD else "backward"
-            return Moment(alive[index], self._owners[index].path, which)
+            return Moment(alive[index], self._owners[index].path, which, {})
 
-        return Peak(*moment(highest), by_kind, tuple(map(moment, fullest)))
+        return Peak(*moment(highest)[:3], by_kind, tuple(map(moment, fullest)))

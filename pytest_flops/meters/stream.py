@@ -51,7 +51,11 @@ class Stream:
         nodes = list(tree.root.walk())
         tree.nodes = {node.path: node for node in nodes}
         # Equal layers have equal records, which are then read once.
-        read = functools.cache(functools.partial(_figures_of, functools.cache(readings)))
+        read = functools.cache(
+            functools.partial(
+                _figures_of, functools.cache(functools.partial(readings, has_device=False))
+            )
+        )
         for node in reversed(nodes):
             node.own = read(*node.records.items()) | node.own
             node.whole = dict(node.own)

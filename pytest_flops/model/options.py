@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pytest_flops.common.checks import FLAG, Check, is_count, is_mapping_of, one_of, optional
 from pytest_flops.common.errors import ArgumentError, reject_unknown
+from pytest_flops.devices import Device
 
 Attention = Literal["dense", "masked"]
-Device = Literal["cpu", "cuda"]
 Execute = Literal["auto", "never", "always", "sample"]
 Framework = Literal["torch", "jax"]
 Function = Callable[..., object]
@@ -34,9 +34,9 @@ class Options:
     framework: Framework | None = None
     name: str = "model"
     step: bool = False
+    device: Device | Literal["cpu", "cuda"] | None = None
     # PyTorch
     execute: Execute = "auto"
-    device: Device | None = None
     # JAX
     argnums: int | tuple[int, ...] = 0
     variables: Mapping[str, object] | None = None
@@ -45,6 +45,16 @@ class Options:
     trainable: object = None
     axes: Mapping[str, int] = field(default_factory=dict)
     partition: bool = False
+
+    @property
+    def named_device(self) -> Device | None:
+        """This is the device whose program the count follows, with its time and its compiler."""
+        return self.device if isinstance(self.device, Device) else None
+
+    @property
+    def accelerator(self) -> Device | None:
+        """The model sees this device. Under `device="cuda"` it is an A100 that runs eagerly."""
+        return Device("a100") if self.device == "cuda" else self.named_device
 
     def updated(self, changes: Mapping[str, Any]) -> Options:
         reject_unknown(changes, _CHECKS, "an option of .using()")
@@ -57,6 +67,8 @@ class Options:
                 value = dict(value or {})
             elif option == "argnums" and isinstance(value, list):
                 value = tuple(value)
+            elif option == "device" and isinstance(value, str) and value not in ("cpu", "cuda"):
+                value = Device(value)
             accepted[option] = value
         return replace(self, **accepted)
 
@@ -99,7 +111,9 @@ _CHECKS = {
     "framework": optional(one_of("torch", "jax")),
     "name": Check(lambda value: isinstance(value, str) and bool(value), "a non-empty string"),
     "execute": one_of("auto", "never", "always", "sample"),
-    "device": optional(one_of("cpu", "cuda")),
+    "device": optional(
+        Check(lambda value: isinstance(value, str | Device), "a name such as 'h100', or a Device")
+    ),
     "argnums": Check(_are_counts, "an argument's position, or a tuple of positions"),
     "variables": Check(lambda value: isinstance(value, Mapping | None), "what init returns"),
     "mutable": Check(_is_no_number, "what linen's apply takes, such as ['batch_stats']"),

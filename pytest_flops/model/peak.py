@@ -13,10 +13,10 @@ class MemoryKind(StrEnum):
 
     WEIGHTS = "weights"
     INPUTS = "inputs"
-    OUTPUTS = "outputs"  # and their gradients
+    OUTPUTS = "outputs"  # The outputs' gradients count here too.
     ACTIVATIONS = "activations"
     TEMPORARIES = "temporaries"
-    GRADIENTS = "gradients"  # of parameters
+    GRADIENTS = "gradients"  # These are the gradients of parameters.
     OPTIMIZER_STATE = "optimizer_state"
 
 
@@ -26,6 +26,7 @@ class Moment(NamedTuple):
     bytes: int
     module: str
     phase: str
+    by_kind: Mapping[str, int]  # There is a figure for each MemoryKind.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Peak:
 
     bytes: int
     module: str
-    phase: str  # "forward" or "backward"
-    by_kind: Mapping[str, int]  # a figure for each MemoryKind; they add up to `bytes`
-    # The fullest moment of each of a few hundred equal stretches of the step, for a chart.
+    phase: str  # The phase is "forward" or "backward".
+    by_kind: Mapping[str, int]  # There is a figure for each MemoryKind, and they add up to `bytes`.
+    # For charts, the step is cut into a few hundred equal stretches, each with its fullest moment.
     timeline: tuple[Moment, ...] = field(default=(), repr=False)

@@ -20,6 +20,9 @@ COLLECTIVE_KINDS = (
     "broadcast",
     "permute",
 )
+ATTENTION_KERNELS = ("flash", "cudnn", "efficient", "math")
+# These are the parts of `seconds`. Each kernel's time goes to the one that bounds it.
+BOUNDS = ("arithmetic", "traffic", "launches", "communication")
 
 
 class Unit(enum.Enum):
@@ -29,14 +32,15 @@ class Unit(enum.Enum):
     BYTES = "bytes"
     PARAMETERS = "parameters"
     CALLS = "calls"
+    NANOSECONDS = "seconds"  # Figures are whole numbers, and reports turn these into seconds.
 
 
 class Combination(enum.Enum):
     """How a module's figure follows from those of the modules inside it."""
 
     SUM = enum.auto()
-    DISTINCT = enum.auto()  # a weight that several of them hold counts once
-    PEAK = enum.auto()  # it does not: only the whole model has one
+    DISTINCT = enum.auto()  # A weight that several of them hold counts once.
+    PEAK = enum.auto()  # Only the whole model has such a figure.
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,18 @@ class Quantity:
     name: str
     unit: Unit
     combination: Combination = Combination.SUM
-    needs_backward: bool = False  # it is unknown unless the backward pass was counted
-    is_split: bool = False  # it has named parts, which add up to it
+    needs_backward: bool = False  # The quantity is unknown unless the backward pass was counted.
+    is_split: bool = False  # The quantity has named parts, which add up to it.
+    needs_device: bool = False  # The quantity is unknown unless the count names a device.
 
     @property
     def family(self) -> str:
-        """The name that users know it by: `per_device` for `per_device.forward`."""
+        """Users know the quantity by this name, such as `per_device` for `per_device.forward`."""
         return self.name.partition(".")[0]
 
 
 def flops_name(which: str, matmul: bool = False, per_device: bool = False) -> str:
-    """The quantity for one of FLOP_FIGURES, such as `per_device.matmul_forward`."""
+    """Return the quantity for one of FLOP_FIGURES, such as `per_device.matmul_forward`."""
     return "per_device." * per_device + "matmul_" * matmul + which
 
 
@@ -79,10 +84,21 @@ QUANTITIES = {
         Quantity("host_syncs", Unit.CALLS),
         Quantity("collective_bytes", Unit.BYTES),
         Quantity("collectives", Unit.CALLS, is_split=True),
+        Quantity("uncounted_calls", Unit.CALLS, is_split=True),
+        Quantity("uncounted_bytes", Unit.BYTES, is_split=True),
+        Quantity("seconds", Unit.NANOSECONDS, is_split=True, needs_device=True),
+        Quantity("slowdowns", Unit.NANOSECONDS, is_split=True, needs_device=True),
+        Quantity("launches", Unit.CALLS, needs_device=True),
+        Quantity("attention_kernels", Unit.CALLS, is_split=True, needs_device=True),
+        Quantity("graph_breaks", Unit.CALLS, needs_device=True),
+        Quantity("compiled_graphs", Unit.CALLS, needs_device=True),
+        Quantity("host_bytes", Unit.BYTES, Combination.PEAK, needs_device=True),
+        Quantity("retained_bytes", Unit.BYTES, Combination.PEAK, needs_device=True),
+        Quantity("reserved_bytes", Unit.BYTES, Combination.PEAK, needs_device=True),
     )
 }
 
 
 def quantity_of(figure: str) -> Quantity:
-    """The quantity that a figure is, or is a part of."""
+    """Return the quantity that a figure is, or is a part of."""
     return QUANTITIES.get(figure) or QUANTITIES[figure.partition(".")[0]]

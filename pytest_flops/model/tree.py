@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_flops.devices import Device
 from pytest_flops.model.operation import Operation, Phase
 from pytest_flops.model.peak import Peak
 from pytest_flops.model.quantities import Combination, quantity_of
@@ -76,9 +77,10 @@ class Node:
 
 @dataclass
 class Tree:
-    """The result of one count. Its figures are complete once its stream has been closed."""
+    """The result of one count. Its figures are complete once its trace has been measured."""
 
     framework: str
+    device: Device | None = None  # The count was made for this named device.
     nodes: dict[str, Node] = field(default_factory=lambda: {"": Node("")})
     # Other spellings of paths, with the segments that wrappers add: spelling -> path.
     aliases: dict[str, str] = field(default_factory=dict)
@@ -92,6 +94,8 @@ class Tree:
     arguments_with_state: tuple[Spec, ...] | None = None
     result: object = None  # the outputs as specs, nested as the model returned them
     peak: Peak | None = None
+    unmeasured_share: float = 0.0  # This share of `seconds` rests on no measurement.
+    fits: bool | None = None  # This is None without a named device, or if the peak is unknown.
     unknown: dict[str, str] = field(default_factory=dict)  # why, by a quantity's family
     uncounted: list[Uncounted] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # `count` warns, and a strict gate fails
@@ -118,7 +122,7 @@ class Tree:
 
     def is_known(self, figure: str) -> bool:
         quantity = quantity_of(figure)
-        if quantity.family in self.unknown:
+        if quantity.family in self.unknown or (quantity.needs_device and self.device is None):
             return False
         return self.has_backward or not quantity.needs_backward
 
