@@ -38,6 +38,22 @@ def consts_of(jaxpr: object) -> Sequence[object]:
     return getattr(jaxpr, "consts", ())
 
 
+def jaxprs_of(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    """The jaxprs among an equation's parameters."""
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield opened(item)
+
+
+def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: Sequence[JaxprEqn], **rest: object) -> Jaxpr:
+    """A copy of the same kind, open or closed."""
+    inner = opened(jaxpr)
+    changed: Jaxpr = inner.replace(eqns=list(eqns), **rest)
+    closed: Any = jaxpr  # newer versions have one class for both
+    return changed if inner is jaxpr else closed.replace(jaxpr=changed)
+
+
 def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
     """Every input is kept."""
     return partial_eval.dce_jaxpr(jaxpr, list(used_outputs), instantiate=True)[0]
@@ -95,7 +111,7 @@ def expanded(eqn: JaxprEqn) -> ClosedJaxpr:
 
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many after those are carried."""
-    if "ft_in" in eqn.params:
+    if "ft_in" in eqn.params:  # JAX 0.11 and later
         consts, carry, _ = eqn.params["ft_in"].unpack()
         return len(consts), len(carry)
     return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -119,6 +135,12 @@ def has_manual_axes(aval: AbstractValue) -> bool:
 
 
 # Compiling
+
+
+@functools.cache
+def cpu_client(count: int) -> Any:
+    """Return a CPU client with `count` devices. JAX's own client is fixed once it has started."""
+    return importlib.import_module("jaxlib.xla_client").make_cpu_client(num_devices=count)
 
 
 def explicit_spec(aval: AbstractValue) -> PartitionSpec | None:

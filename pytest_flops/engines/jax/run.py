@@ -14,7 +14,7 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters import adapter_for, closures, graphs_in_use
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS
-from pytest_flops.engines.jax.tracing import input_values, labelling
+from pytest_flops.engines.jax.tracing import input_values, labelling, passes
 from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.backward import OwnGradients
@@ -22,13 +22,11 @@ from pytest_flops.engines.jax.tracing.forward import trace
 from pytest_flops.engines.jax.tracing.interception import Interceptor
 from pytest_flops.engines.jax.tracing.masks import Masks
 from pytest_flops.engines.jax.tracing.modules import ModuleCalls
-from pytest_flops.engines.jax.tracing.passes import Passes
 from pytest_flops.engines.jax.tracing.protocol import Adapter, TraceContext
 from pytest_flops.engines.shared import patching, randomness
 from pytest_flops.engines.shared.interrupts import interruptible
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.shared.snapshot import Snapshot
-from pytest_flops.meters.stream import Stream
 from pytest_flops.model.options import Options
 from pytest_flops.model.tree import Tree
 
@@ -89,13 +87,16 @@ def _attempt(
     adapter: Adapter, model: object, arguments: Arguments, options: Options, may_read: bool
 ) -> Tree:
     __tracebackhide__ = True
-    tree, activity, containers = Tree("jax"), Activity(), Containers(graphs_in_use())
+    tree, activity, containers = (
+        Tree("jax", device=options.named_device),
+        Activity(),
+        Containers(graphs_in_use()),
+    )
     rules = Rules(options.costs, model)
     scopes = Scopes(are_paths=adapter.is_function, is_step=options.step)
     interceptor = Interceptor(tree, scopes, rules, activity, containers)
     modules = ModuleCalls(tree, scopes, rules, interceptor, containers)
     own_gradients, masks = OwnGradients(activity), Masks()
-    stream = Stream(tree)
     # The model gets copies of pytrees, but it can still reach static attributes and plain objects.
     snapshot = Snapshot(tuple(cls for cls in ARRAYS if cls.__module__ != "numpy"), weights=())
     with patching.exclusive() as patches:
@@ -121,8 +122,7 @@ def _attempt(
             traced.jaxpr = input_values.with_known_trips(
                 traced.jaxpr, traced.consts, traced.values()
             )
-            Passes(traced, stream, scopes, options).count(own_gradients.were_taken)
-            stream.close()
+            passes.count(traced, tree, scopes, options, own_gradients.were_taken)
     tree.notes.extend(snapshot.notes)
     return tree
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.rules.compat import file_in_jax, jaxprs_of
+from pytest_flops.engines.jax.rules.compat import file_in_jax
 from pytest_flops.engines.jax.rules.registry import rule
 from pytest_flops.model.operation import FREE, Work
 
@@ -43,6 +43,6 @@ def _sampler(eqn: JaxprEqn) -> Work | None:
 
 def _has_matrix_work(jaxpr: Jaxpr) -> bool:
     return any(
-        eqn.primitive.name in _MATRIX_WORK or any(map(_has_matrix_work, jaxprs_of(eqn)))
+        eqn.primitive.name in _MATRIX_WORK or any(map(_has_matrix_work, compat.jaxprs_of(eqn)))
         for eqn in jaxpr.eqns
     )

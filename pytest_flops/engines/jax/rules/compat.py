@@ -7,25 +7,19 @@ import importlib
 import importlib.machinery
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.compat import with_equations as with_equations
 from pytest_flops.engines.shared.patching import Patches
 
 _JAX_FOLDER = Path(jax.__file__).parent
 _library_primitives: set[Primitive] = set()
-
-
-class StackEntry(Protocol):
-    """A named scope, or a transform such as `transpose`."""
-
-    @property
-    def name(self) -> str: ...
 
 
 @functools.cache
@@ -37,40 +31,6 @@ def is_library_primitive(primitive: Primitive) -> bool:
                 members = list(vars(module).values())
                 _library_primitives.update(m for m in members if issubclass(type(m), Primitive))
     return primitive in _library_primitives
-
-
-def jaxprs_of(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    """The jaxprs among an equation's parameters."""
-    for value in eqn.params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, Jaxpr | ClosedJaxpr):
-                yield compat.opened(item)
-
-
-def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: Sequence[JaxprEqn], **rest: object) -> Jaxpr:
-    """A copy of the same kind, open or closed."""
-    inner = compat.opened(jaxpr)
-    changed: Jaxpr = inner.replace(eqns=list(eqns), **rest)
-    closed: Any = jaxpr  # newer versions have one class for both
-    return changed if inner is jaxpr else closed.replace(jaxpr=changed)
-
-
-def with_scopes(eqn: JaxprEqn, stack: Sequence[Any]) -> JaxprEqn:
-    names = type(eqn.source_info.name_stack)(tuple(stack))
-    changed: JaxprEqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
-    return changed
-
-
-def new_scope(name: str) -> object:
-    return importlib.import_module("jax._src.source_info_util").Scope(name)
-
-
-def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after those are carried."""
-    if "ft_in" in eqn.params:  # JAX 0.11 and later
-        consts, carry, _ = eqn.params["ft_in"].unpack()
-        return len(consts), len(carry)
-    return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
 # Where code comes from

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.rules import calls, grids, labels
-from pytest_flops.engines.jax.rules.compat import is_library_primitive, jaxprs_of, with_equations
+from pytest_flops.engines.jax.rules.compat import is_library_primitive
 
 
 class Bodies(NamedTuple):
@@ -43,7 +43,7 @@ def bodies_of(eqn: JaxprEqn, while_trips: int | None = None) -> Bodies | None:
 
 def _labelled(jaxpr: Jaxpr, mask: dict[str, int | None]) -> Jaxpr:
     """The name stacks inside a body start anew, so they lack the labels around it."""
-    return with_equations(jaxpr, [labels.relabelled(eqn, mask) for eqn in jaxpr.eqns])
+    return compat.with_equations(jaxpr, [labels.relabelled(eqn, mask) for eqn in jaxpr.eqns])
 
 
 def _body(eqn: JaxprEqn, key: str) -> Jaxpr:
@@ -62,7 +62,7 @@ def _scan(eqn: JaxprEqn) -> Bodies:
 
 
 def _cond(eqn: JaxprEqn) -> Bodies:
-    branches = list(jaxprs_of(eqn))
+    branches = list(compat.jaxprs_of(eqn))
     platforms = list(eqn.params.get("branches_platforms") or ())
     if None in platforms:  # a choice by device: the default stands for all
         branches = [branches[platforms.index(None)]]
@@ -100,7 +100,7 @@ def _core_map(eqn: JaxprEqn) -> Bodies:
 
 def _loop_of_computed_length(eqn: JaxprEqn) -> Bodies:
     """A kernel's own runs have replaced those of its loops whose lengths are known."""
-    return Bodies([(body, 1) for body in jaxprs_of(eqn)], is_guess=True)
+    return Bodies([(body, 1) for body in compat.jaxprs_of(eqn)], is_guess=True)
 
 
 def _linear_solve(eqn: JaxprEqn) -> Bodies:

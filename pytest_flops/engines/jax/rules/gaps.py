@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arrays import is_inexact
-from pytest_flops.engines.jax.rules.compat import is_library_primitive, jaxprs_of
+from pytest_flops.engines.jax.rules.compat import is_library_primitive
 from pytest_flops.engines.jax.rules.registry import array_of
 from pytest_flops.model.tree import Uncounted
 
@@ -62,7 +62,7 @@ def gap_of(eqn: JaxprEqn, path: str) -> Uncounted | None:
         return Uncounted(name, path, "a callback runs outside JAX", name in _CALLBACKS, repr(name))
     if kernel := kernel_name(name, eqn.params):
         return Uncounted(name, path, f"it calls the foreign code {kernel!r}", target=repr(kernel))
-    if is_opaque(name) or any(jaxprs_of(eqn)):
+    if is_opaque(name) or any(compat.jaxprs_of(eqn)):
         return Uncounted(name, path, "it runs code that cannot be followed", target=repr(name))
     arrays = [array_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
     reason = "pytest-flops has no rule for this JAX primitive"

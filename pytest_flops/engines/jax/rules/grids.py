@@ -17,12 +17,6 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.rules.compat import (
-    jaxprs_of,
-    scan_layout,
-    with_equations,
-    with_scopes,
-)
 from pytest_flops.engines.jax.rules.registry import work_of
 from pytest_flops.engines.jax.rules.values import MAX_ELEMENTS, Evaluation, Frame, Source, Value
 from pytest_flops.model.operation import FREE
@@ -69,7 +63,7 @@ def kernel_runs(kernel: Jaxpr, axes: Axes) -> list[Run]:
 def bodies_on_meshes(eqn: JaxprEqn) -> Iterator[tuple[Jaxpr, Axes]]:
     """The kernels that `pl.kernel` or `pl.core_map` launches, each with its mesh as a grid."""
     meshes = eqn.params.get("meshes") or [eqn.params["mesh"]]
-    for body, mesh in zip(jaxprs_of(eqn), meshes, strict=True):
+    for body, mesh in zip(compat.jaxprs_of(eqn), meshes, strict=True):
         yield body, [((at, name), length) for at, (name, length) in enumerate(mesh.shape.items())]
 
 
@@ -91,25 +85,26 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
             yield from _runs(inner, where, stack) if where.runs() else ()
         if parts is not None:
             continue
-        eqn = with_scopes(eqn, stack) if scopes else eqn
+        eqn = compat.with_stack(eqn, stack) if scopes else eqn
         pair = frame.indices.get(eqn.params.get("collective_axis"))
         if eqn.primitive.name == "tcgen05_mma" and pair is not None:
             # Only the first of two blocks issues it, whatever the code says, and it works for both.
             first = positions.where(np.remainder(pair, 2) == 0)
-            yield with_equations(frame.jaxpr, [eqn]), 2 * first.runs()
+            yield compat.with_equations(frame.jaxpr, [eqn]), 2 * first.runs()
         else:
             kept.append(eqn)
-    yield with_equations(frame.jaxpr, kept), positions.runs()
+    yield compat.with_equations(frame.jaxpr, kept), positions.runs()
 
 
 def _holds_work(eqn: JaxprEqn) -> bool:
     """Whether there is arithmetic in its bodies. Most branches only start or await copies."""
-    return work_of(eqn) is None and not all(map(_is_idle, jaxprs_of(eqn)))
+    return work_of(eqn) is None and not all(map(_is_idle, compat.jaxprs_of(eqn)))
 
 
 def _is_idle(jaxpr: Jaxpr) -> bool:
     return not any(
-        _holds_work(eqn) if any(jaxprs_of(eqn)) else work_of(eqn) != FREE for eqn in jaxpr.eqns
+        _holds_work(eqn) if any(compat.jaxprs_of(eqn)) else work_of(eqn) != FREE
+        for eqn in jaxpr.eqns
     )
 
 
@@ -141,7 +136,7 @@ def _history(steps: Sequence[Frame], at: _Positions, var: Var | Literal) -> Valu
 
 
 def _scan(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
-    length, (consts, carried) = eqn.params["length"], scan_layout(eqn)
+    length, (consts, carried) = eqn.params["length"], compat.scan_layout(eqn)
     steps = functools.cache(lambda: list(frame.steps(eqn)))
 
     def history(var: Var) -> Value | None:

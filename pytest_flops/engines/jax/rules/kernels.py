@@ -14,6 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from pytest_flops.costs import formulas
+from pytest_flops.engines.jax.compat import jaxprs_of
 from pytest_flops.engines.jax.rules import compat, labels
 from pytest_flops.engines.jax.rules.registry import (
     factors,
@@ -118,7 +119,7 @@ _KNOWN = {*_ATTENTION, *_MEGABLOX, *_RAGGED}
 
 def _source_of(eqn: JaxprEqn) -> tuple[str, str] | None:
     """The file and function of a kernel in the tables, below JAX's wrappers that launch it."""
-    for body in compat.jaxprs_of(eqn):
+    for body in jaxprs_of(eqn):
         file = compat.file_in_jax(body)
         if file.startswith(_KERNELS_FOLDER):
             name = compat.qualified_name(body).split(".")

@@ -9,7 +9,6 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.rules.compat import StackEntry, new_scope, with_scopes
 
 PREFIX = "flops#"  # of every named scope that is ours
 
@@ -36,7 +35,7 @@ def label_of(eqn: JaxprEqn, key: str) -> int | None:
     return label_among(compat.stack_of(eqn), key)
 
 
-def label_among(stack: Iterable[StackEntry], key: str) -> int | None:
+def label_among(stack: Iterable[compat.StackEntry], key: str) -> int | None:
     """The first label is the original equation's."""
     start = f"{PREFIX}{key}="
     for entry in stack:
@@ -49,5 +48,5 @@ def relabelled(eqn: JaxprEqn, labels: Mapping[str, int | None]) -> JaxprEqn:
     """A copy with these labels in place of any that it had. None removes one."""
     starts = tuple(f"{PREFIX}{key}=" for key in labels)
     kept = [entry for entry in compat.stack_of(eqn) if not entry.name.startswith(starts)]
-    added = [new_scope(f"{PREFIX}{key}={n}") for key, n in labels.items() if n is not None]
-    return with_scopes(eqn, [*kept, *added])
+    added = [compat.scope_entry(f"{PREFIX}{key}={n}") for key, n in labels.items() if n is not None]
+    return compat.with_stack(eqn, [*kept, *added])

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.rules.calls import body_of
-from pytest_flops.engines.jax.rules.compat import is_library_primitive, jaxprs_of, scan_layout
+from pytest_flops.engines.jax.rules.compat import is_library_primitive
 from pytest_flops.engines.jax.rules.registry import array_of, result
 
 Value = NDArray[np.generic]
@@ -145,7 +145,7 @@ class Frame:
         operands = self.sources(eqn.invars)
         if eqn.primitive.name == "scan":
             body, length = eqn.params["jaxpr"], eqn.params["length"]
-            consts, carried = scan_layout(eqn)
+            consts, carried = compat.scan_layout(eqn)
         else:
             body, length = eqn.params["body_jaxpr"], math.inf
             operands = operands[eqn.params["cond_nconsts"] :]
@@ -175,7 +175,7 @@ class Frame:
             consts = operands[eqn.params["cond_nconsts"] :][: eqn.params["body_nconsts"]]
             yield self.inner(eqn.params["body_jaxpr"], consts)
         else:
-            yield from (self.inner(body, []) for body in jaxprs_of(eqn))
+            yield from (self.inner(body, []) for body in compat.jaxprs_of(eqn))
 
     def _shards(self, eqn: JaxprEqn) -> Iterator[Frame]:
         """One for each position along the mesh axes that split an operand with a known value."""

@@ -15,7 +15,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arrays import Array, dtype_of, is_inexact, is_key
 from pytest_flops.engines.jax.rules import labels
-from pytest_flops.engines.jax.rules.compat import with_equations
 from pytest_flops.engines.jax.rules.values import Evaluation, Frame, Source, Value, concrete
 from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
@@ -98,7 +97,7 @@ def with_known_trips(
     sources: list[Source] = [_value_of(one) if _is_filled(one) else None for one in given]
     frame = Frame(jaxpr, sources, Evaluation())
     frame.bind_constants(consts)
-    return with_equations(jaxpr, _labelled(frame))
+    return compat.with_equations(jaxpr, _labelled(frame))
 
 
 def _labelled(frame: Frame) -> list[JaxprEqn]:
@@ -110,7 +109,9 @@ def _labelled(frame: Frame) -> list[JaxprEqn]:
             called = frame.called(eqn)
             inner = _labelled(called) if called else []
             if any(map(operator.is_not, inner, compat.opened(body).eqns)):
-                eqn = eqn.replace(params={**eqn.params, "jaxpr": with_equations(body, inner)})
+                eqn = eqn.replace(
+                    params={**eqn.params, "jaxpr": compat.with_equations(body, inner)}
+                )
         eqns.append(eqn)
     return eqns
 

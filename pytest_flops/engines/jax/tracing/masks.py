@@ -23,7 +23,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.rules import labels
-from pytest_flops.engines.jax.rules.compat import jaxprs_of, with_equations
 from pytest_flops.engines.jax.rules.registry import array_of
 from pytest_flops.engines.jax.rules.values import (
     Evaluation,
@@ -177,7 +176,7 @@ class Masks:
                 eqn = labels.relabelled(eqn, {_PENDING: None, **_share_labels(share)})
             eqns.append(eqn)
         outvars = [skipped.get(id(atom), atom) for atom in jaxpr.outvars]
-        return with_equations(closed, eqns, outvars=outvars)
+        return compat.with_equations(closed, eqns, outvars=outvars)
 
     def _in_parameter(self, value: object) -> object:
         if type(value) is tuple:
@@ -199,7 +198,7 @@ def _marker_number(eqn: JaxprEqn) -> int | None:
 
 
 def _nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    for body in jaxprs_of(eqn):
+    for body in compat.jaxprs_of(eqn):
         for inner in body.eqns:
             yield inner
             yield from _nested(inner)
