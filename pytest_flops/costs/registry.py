@@ -197,6 +197,8 @@ class Rules:
         found = {}
         for key, rule in sorted(self._rules.items(), key=lambda item: item[0] in self._given):
             if targets.is_dotted_path(key):
+                if not targets.is_installed(rule.target):
+                    continue  # No model can call it, and a shared conftest.py may well name it.
                 called = targets.innermost_kernel(targets.resolve(rule.target))
             elif isinstance(key, type | str):
                 continue

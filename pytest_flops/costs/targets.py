@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import pkgutil
 import sys
 import types
@@ -67,6 +68,14 @@ def name_of(target: object) -> str:
 
 def is_dotted_path(target: object) -> bool:
     return isinstance(target, str) and "." in target and "::" not in target
+
+
+def is_installed(path: str) -> bool:
+    """Returns whether the package at the start of a dotted path can be imported."""
+    package = path.replace(":", ".").partition(".")[0]
+    if package in sys.modules:
+        return sys.modules[package] is not None
+    return not package or importlib.util.find_spec(package) is not None
 
 
 def resolve(path: str) -> object:
