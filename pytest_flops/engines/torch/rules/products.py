@@ -105,7 +105,7 @@ def _grouped(call: Call) -> Work:
     return formulas.product(groups * left.shape[-2] * right.shape[-1], _row_length(left))
 
 
-@rule("""
+WITH_PACKED_WEIGHTS = """
     _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _dyn_quant_matmul_4bit
     _weight_int4pack_mm_with_scales_and_zeros _mixed_dtypes_linear quantized::matmul
     quantized::linear quantized::linear_relu quantized::linear_leaky_relu quantized::linear_tanh
@@ -117,7 +117,10 @@ def _grouped(call: Call) -> Work:
     mkldnn::_linear_pointwise _quantized::linear _quantized::linear_dynamic
     _quantized::wrapped_quantized_linear _quantized::_wrapped_quantized_linear_prepacked
     _quantized::wrapped_fbgemm_linear_fp16_weight
-""")
+"""
+
+
+@rule(WITH_PACKED_WEIGHTS)
 def _packed_weights(call: Call) -> Work:
     return formulas.product(call.out.numel(), call[0].size(-1))
 
