@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_flops.model.operation import FREE, Work
 
 # Increase this when a change to any rule moves a count: baselines record it.
-RULES_VERSION = 2
+RULES_VERSION = 3
 
 
 class PerElement(NamedTuple):

@@ -29,7 +29,8 @@ _FACTORS = {
     }.items()
     for name in names.split()
 }
-_SCALES_ONLY = getattr(torch, "float8_e8m0fnu", None)
+# These dtypes of one byte hold masks, packed bits or scales.
+_NO_FACTORS = torch.bool, torch.uint8, getattr(torch, "float8_e8m0fnu", None)
 
 
 def product_dtype(name: str, operands: Sequence[torch.Tensor]) -> str:
@@ -45,10 +46,5 @@ def _likely_factors(operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     Otherwise the vectors beside two matrices are taken for scales and biases.
     """
     matrices = [tensor for tensor in operands if tensor.ndim > 1]
-    quantized = [
-        tensor
-        for tensor in matrices
-        if tensor.dtype.itemsize == 1
-        and tensor.dtype not in (torch.bool, torch.uint8, _SCALES_ONLY)
-    ]
+    quantized = [one for one in matrices if one.itemsize == 1 and one.dtype not in _NO_FACTORS]
     return next((found for found in (quantized, matrices) if len(found) > 1), operands)
