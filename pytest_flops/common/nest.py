@@ -109,7 +109,9 @@ def unproduced(output: object) -> str | None:
 
 def is_opaque(cls: type) -> bool:
     """Whether instances are code, or belong to the process rather than to a model."""
-    package = str(cls.__module__).partition(".")[0]
+    # A class that `type()` makes from an abstract base claims to be from the module `abc`.
+    home = next(base for base in cls.__mro__ if base.__module__ != "abc")
+    package = str(home.__module__).partition(".")[0]
     return issubclass(cls, _OPAQUE_TYPES) or package in _OPAQUE_PACKAGES
 
 

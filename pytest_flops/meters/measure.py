@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pytest_flops.meters.allocator import add_reserved_bytes
 from pytest_flops.meters.fusion import fuse
 from pytest_flops.meters.liveness import follow_memory
@@ -13,7 +15,12 @@ from pytest_flops.model.trace import Trace
 from pytest_flops.model.tree import Tree
 
 
-def measure(trace: Trace) -> Tree:
+def measure(trace: Trace, assign_buffers: Callable[[Trace], Trace] | None = None) -> Tree:
+    """Run every pass, and return the finished tree.
+
+    `assign_buffers` is an engine's own pass for a compiler that plans its memory. It sees the
+    fused trace, and only the figures of live memory depend on it.
+    """
     tree, device = trace.tree, trace.tree.device
     tree.record_version(tree.framework)
     nodes = list(tree.root.walk())
@@ -32,6 +39,8 @@ def measure(trace: Trace) -> Tree:
             add_figures(node.whole, child.whole.items())
     add_weights(nodes)
 
+    if assign_buffers is not None:
+        trace = assign_buffers(trace)
     memory = follow_memory(trace, activations.blocks)
     tree.peak = memory.peak
     tree.root.whole["peak_bytes"] = memory.peak.bytes

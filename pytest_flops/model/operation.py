@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
@@ -99,3 +99,20 @@ class Operation:
     is_uncounted: bool = False  # The work is unknown, and `name` is the `op` that the tree lists.
     source: str = ""  # This is the user's line that made a sync, a collective or a graph break.
     reason: str = ""  # This says why a graph broke, or why attention took a slower kernel.
+
+    def gradient(self, work: Work, gradient_bytes: int) -> Operation:
+        """Return the backward pass of a call that is charged as a whole, such as a declared one.
+
+        It reads what the call read and wrote, and the gradients of the results. It writes
+        `gradient_bytes`, which are the gradients of the operands that need one.
+        """
+        moved = self.moved_bytes + sum(result.nbytes for result in self.results) + gradient_bytes
+        return replace(
+            self,
+            operands=self.results,
+            results=self.operands,
+            work=work,
+            device_work=None,
+            moved_bytes=moved,
+            strides=(),
+        )

@@ -97,6 +97,9 @@ class Tree:
     unmeasured_share: float = 0.0  # This share of `seconds` rests on no measurement.
     fits: bool | None = None  # This is None without a named device, or if the peak is unknown.
     unknown: dict[str, str] = field(default_factory=dict)  # why, by a quantity's family
+    # These quantities are the whole mesh's and not one device's. Each has the reason and the fix.
+    undivided: dict[str, str] = field(default_factory=dict)
+    donated_bytes: int = 0  # The caller gave up arguments of this size to the step.
     uncounted: list[Uncounted] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # `count` warns, and a strict gate fails
     remarks: list[str] = field(default_factory=list)  # assumptions and hints, which never fail

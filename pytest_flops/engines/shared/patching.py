@@ -22,7 +22,6 @@ LOCK = threading.RLock()
 # Held by the one thread that lets others patch on top of its own patches.
 _LENDER = threading.RLock()
 
-_ABSENT = object()
 _Result = TypeVar("_Result")
 Function = Callable[..., object]
 
@@ -30,14 +29,12 @@ Function = Callable[..., object]
 class Patches(contextlib.ExitStack):
     """An ExitStack that also sets attributes until it closes."""
 
+    ABSENT = object()  # Setting an attribute to this removes it.
+
     def set(self, owner: object, name: str, value: object) -> None:
-        assign, remove = _accessors(owner)
-        before = vars(owner).get(name, _ABSENT)
-        assign(owner, name, value)
-        if before is _ABSENT:
-            self.callback(remove, owner, name)
-        else:
-            self.callback(assign, owner, name, before)
+        before = vars(owner).get(name, self.ABSENT)
+        _assign(owner, name, value)
+        self.callback(_assign, owner, name, before)
 
     def wrap(self, owner: object, name: str, around: Function) -> None:
         """Send calls of a function or method to `around(original, *args, **kwargs)`."""
@@ -124,9 +121,13 @@ def _only_for(instance: object, around: Function) -> Function:
     return on_call
 
 
-def _accessors(owner: object) -> tuple[Callable[..., None], Callable[..., None]]:
-    # A metaclass may refuse or act on assignments.
-    return (type.__setattr__, type.__delattr__) if isinstance(owner, type) else (setattr, delattr)
+def _assign(owner: object, name: str, value: object) -> None:
+    # The methods of `type` bypass a metaclass, which may refuse an assignment or act on it.
+    is_class = isinstance(owner, type)
+    if value is Patches.ABSENT:
+        (type.__delattr__ if is_class else delattr)(owner, name)
+    else:
+        (type.__setattr__ if is_class else setattr)(owner, name, value)
 
 
 def wrapped(original: Function, around: Callable[..., _Result]) -> Callable[..., _Result]:

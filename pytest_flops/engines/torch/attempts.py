@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import traceback
 from collections.abc import Callable, Iterator
 
 import torch
 
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.shared import patching
-from pytest_flops.engines.torch import activity
-from pytest_flops.engines.torch.abstract.values import NeedsValues, Read, model_line
+from pytest_flops.engines.torch import activity, callers
+from pytest_flops.engines.torch.abstract.values import NeedsValues, Read
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
 from pytest_flops.engines.torch.forms import CPU, real_device
 from pytest_flops.engines.torch.isolation import caches, process
@@ -138,14 +137,18 @@ def _failed_read(run: Run, error: BaseException) -> Read | None:
         what, is_work = error.use, error.is_work
     elif any(symptom in text for symptom in _NO_MEMORY):
         what, is_work = "code outside PyTorch", True
-    elif can_run and (_OTHER_LAYOUT in text or (text and meters.storages.has_exposed)):
+    elif can_run and (_OTHER_LAYOUT in text or (text and meters.storages.allocations.was_exposed)):
         what, is_work = "a tensor's memory", False
     else:
-        if text and meters.storages.has_exposed and isinstance(error, NotImplementedError):
+        if (
+            text
+            and meters.storages.allocations.was_exposed
+            and isinstance(error, NotImplementedError)
+        ):
             error.add_note("The storage of a tensor that is counted from shapes has no values.")
         return None
     frame = meters.ownership.origin_of(error)
-    line = model_line(traceback.extract_tb(error.__traceback__))
+    line = callers.failed_line(error.__traceback__)
     return Read(what, frame.node.path, line, deferred=False, is_work=is_work and not frame.muted)
 
 

@@ -29,6 +29,8 @@ from pytest_flops.engines.shared.patching import Patches
 _C: Any = torch._C  # its stubs lack most of these names
 _Function = Callable[..., object]
 
+DYNAMO = "torch._dynamo"
+
 # Tensors
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
@@ -61,6 +63,10 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_view_of_trained(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None and tensor._base.requires_grad
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -158,6 +164,11 @@ modes_paused = _python_dispatch._disable_current_modes
 
 functions_paused: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
+def is_dispatch_off() -> bool:
+    """Return whether operators now bypass every `__torch_dispatch__`, of modes and of tensors."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python))
 
 
 def enable_autocast(cast: torch.autocast, is_enabled: bool) -> None:
@@ -357,19 +368,10 @@ def is_wanted(node: AutogradNode) -> bool:
         return True
 
 
-def wrap_recomputation(patches: Patches, bind: Callable[[_Function], _Function]) -> None:
-    """Non-reentrant checkpoints will redo their work through `bind(function)`."""
-
-    def around(
-        original: Callable[..., None],
-        frame: object,
-        recompute: _Function,
-        *args: object,
-        **kwargs: object,
-    ) -> None:
-        original(frame, bind(recompute), *args, **kwargs)
-
-    patches.wrap(checkpoint._CheckpointFrame, "__init__", around)
+# A non-reentrant checkpoint is made with `(frame, recompute, ...)`, and later calls `recompute`.
+CHECKPOINT_FRAME = "torch.utils.checkpoint:_CheckpointFrame.__init__"
+# `backward` and `grad` both call this with `(roots, gradients, ...)`.
+RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 
 
 def wrap_backward_passes(patches: Patches, around: _Function) -> None:

@@ -11,7 +11,7 @@ from pytest_flops.common import nest
 from pytest_flops.engines.torch.adapters.catalogue import Catalogue
 from pytest_flops.engines.torch.adapters.protocol import Adapter, Weight
 from pytest_flops.engines.torch.forms import bytes_of
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.tree import Node, Tree, join_path
 

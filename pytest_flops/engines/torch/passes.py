@@ -65,9 +65,11 @@ class Step:
         def substitute(label: str, value: object) -> object:
             if isinstance(value, torch.nn.Module):
                 substitutes.adopt(value, value.modules())
-            elif not isinstance(value, torch.optim.Optimizer):  # which is adopted when it is used
-                return substitutes.argument(label, value)
-            return value
+                return value
+            # An optimizer's tensors are state, and would otherwise be taken for the step's inputs.
+            for optimizer in nest.leaves(value, torch.optim.Optimizer, nest.is_data):
+                substitutes.adopt(optimizer, ())
+            return substitutes.argument(label, value)
 
         args = tuple(substitute(str(position), arg) for position, arg in enumerate(args))
         kwargs = {name: substitute(repr(name), arg) for name, arg in kwargs.items()}
@@ -94,7 +96,7 @@ class Step:
             self._substitutes.change_checks.clear()  # changing the arguments is what setup is for
             if self._options.input_grads:
                 result = nest.mapped(_asking_for_gradient, result, torch.Tensor)
-        self._meters.storages.reveal_as_inputs()
+        self._meters.storages.allocations.reveal_as_inputs()
         self._meters.storages.take_inputs(result)
         args, kwargs = result
         return args, kwargs
@@ -105,7 +107,7 @@ class Step:
             bound_method(self._model, self._options.method)(*args, **kwargs)
         with activity.paused():
             self._run.modules.read_again()
-        self._meters.storages.reveal_as_inputs()
+        self._meters.storages.allocations.reveal_as_inputs()
 
     def _forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         __tracebackhide__ = True
@@ -155,14 +157,16 @@ class Step:
         outputs = meters.storages.under([*nest.leaves(held, torch.Tensor, nest.is_data), seeds])
         del roots, seeds
         held.clear()  # what is released now was saved by a node that no gradient reached
-        meters.activations.end()
-        meters.storages.take_outputs(outputs)
+        meters.recorder.end_backward()
+        meters.recorder.trace.returned.update(filter(None, (one.block for one in outputs)))
 
     def _loss(self, output: object) -> torch.Tensor:
         __tracebackhide__ = True
         assert self._options.loss is not None
-        with self._meters.activations.leaving_out(), self._aside(hidden=False):
+        # A loss's memory is in the peak, but it is no activation of the model.
+        with self._meters.storages.allocations.collecting() as blocks, self._aside(hidden=False):
             loss = self._options.loss(output)
+        self._meters.recorder.left_out = blocks
         if not isinstance(loss, torch.Tensor):
             raise bad_loss(type(loss).__name__)
         if not is_inexact(loss) or loss.numel() != 1:

@@ -8,43 +8,42 @@ from collections.abc import Iterator
 import torch
 
 from pytest_flops.costs.registry import Rules
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import PatchTable
+from pytest_flops.engines.torch import activity, compiled, cuda, kernels
 from pytest_flops.engines.torch.abstract.masks import Masks
 from pytest_flops.engines.torch.abstract.planner import Planner
 from pytest_flops.engines.torch.abstract.sampling import Sampler
 from pytest_flops.engines.torch.abstract.stand_in import StandIns
 from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.activity import Activity
-from pytest_flops.engines.torch.distributed.interceptor import Distributed
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
+from pytest_flops.engines.torch.declared.functions import DeclaredFunction
+from pytest_flops.engines.torch.distributed import interceptor as distributed
 from pytest_flops.engines.torch.intercept.backward import BackwardPasses
 from pytest_flops.engines.torch.intercept.checkpoint_policies import CheckpointPolicies
 from pytest_flops.engines.torch.intercept.composites import Composites
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.cuda import Cuda
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
-from pytest_flops.engines.torch.intercept.escapes import Escapes
-from pytest_flops.engines.torch.intercept.functions import DeclaredFunction
-from pytest_flops.engines.torch.intercept.higher_order import HigherOrder
-from pytest_flops.engines.torch.intercept.missing_gpu import MissingGpu
 from pytest_flops.engines.torch.intercept.mode import CountingMode
 from pytest_flops.engines.torch.intercept.modules import ModuleCalls
-from pytest_flops.engines.torch.intercept.native import NativeCode
 from pytest_flops.engines.torch.intercept.optimizers import Optimizers
-from pytest_flops.engines.torch.intercept.readers import Readers
-from pytest_flops.engines.torch.intercept.triton import Triton
+from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.engines.torch.isolation import process
 from pytest_flops.engines.torch.isolation.journal import Journal
 from pytest_flops.engines.torch.isolation.substitutes import Substitutes
-from pytest_flops.engines.torch.meters.activations import Activations
-from pytest_flops.engines.torch.meters.bundle import Meters
-from pytest_flops.engines.torch.meters.fused import FusedCalls
-from pytest_flops.engines.torch.meters.recorder import Recorder
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.allocations import Allocations
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.module_tree import ModuleTree
+from pytest_flops.engines.torch.outside.escapes import Escapes
+from pytest_flops.engines.torch.outside.native import NativeCode
+from pytest_flops.engines.torch.outside.readers import Readers
 from pytest_flops.engines.torch.ownership import Ownership
+from pytest_flops.engines.torch.recording.fused import FusedCalls
+from pytest_flops.engines.torch.recording.meters import Meters
+from pytest_flops.engines.torch.recording.recorder import Recorder
 from pytest_flops.engines.torch.settings import Settings
-from pytest_flops.meters.stream import Stream
+from pytest_flops.meters.measure import measure
 from pytest_flops.model.operation import Phase
+from pytest_flops.model.trace import Trace
 from pytest_flops.model.tree import Tree
 
 
@@ -54,8 +53,10 @@ class Run:
     def __init__(self, model: object, settings: Settings) -> None:
         self._model = model
         training = getattr(model, "training", None) if isinstance(model, torch.nn.Module) else None
-        self.tree = Tree("torch", executed=settings.executes, training=training)
-        self._stream = Stream(self.tree)
+        self.tree = Tree(
+            "torch", settings.options.named_device, executed=settings.executes, training=training
+        )
+        self._trace = Trace(self.tree)
         self._leaves: list[torch.Tensor] = []
         self.found_cached_table = False  # so the pass has missed the work of building it
         self.context = self._context(settings)
@@ -63,7 +64,7 @@ class Run:
         self.escapes = Escapes(self.context, self.modules.modules)
 
     def _context(self, settings: Settings) -> Context:
-        stream, journal, leaves = self._stream, Journal(not settings.is_watching), self._leaves
+        trace, journal, leaves = self._trace, Journal(not settings.is_watching), self._leaves
 
         def on_gradient(leaf: torch.Tensor) -> None:
             journal.before_gradient(leaf)
@@ -71,10 +72,10 @@ class Run:
 
         phase = Phase.BACKWARD if settings.is_step else Phase.FORWARD
         ownership = Ownership(self.tree.root, phase, on_gradient)
-        recorder, activations = Recorder(stream), Activations(stream)
-        storages = Storages(stream.memory, ownership.here)
-        fused = FusedCalls(ownership, recorder, storages, activations)
-        meters = Meters(self.tree, Activity(), ownership, recorder, storages, activations, fused)
+        recorder = Recorder(trace)
+        storages = Storages(Allocations(trace, ownership.here))
+        fused = FusedCalls(ownership, recorder, storages)
+        meters = Meters(self.tree, Activity(), ownership, recorder, storages, fused)
         values = Values(settings, ownership, storages)
         return Context(
             settings,
@@ -97,30 +98,26 @@ class Run:
         composites = Composites(context, declared)
         mode = CountingMode(context, declared, composites, self.escapes)
         functions = context.rules.classes(torch.autograd.Function)
-        with Patches() as patches:
+        with PatchTable(context.meters.activity, activity.paused) as patches:
             process.run_eagerly(patches)
-            for interceptor in (
-                Readers(context, self.escapes),
-                self.escapes,
-                Triton(context, declared),
-                composites,
-                HigherOrder(context),
-                CheckpointPolicies(context.meters.activity),
-                BackwardPasses(context, self._leaves),
-                Optimizers(context),
-                ModuleCalls(context, declared, self.modules, self._model),
-                Distributed(context, mode, self.modules),
-                declared,
-                *(DeclaredFunction(context, declared, rule) for rule in functions),
-                NativeCode(context, self.escapes, self.modules.modules, self._model),
-                Cuda(context) if context.settings.options.device == "cuda" else MissingGpu(context),
-            ):
-                interceptor.install(patches)
-            with context.meters.activity.switched_on(), mode:
+            Readers(context, self.escapes).install(patches)
+            composites.install(patches)
+            CheckpointPolicies(context.meters.activity).install(patches)
+            BackwardPasses(context, self._leaves).install(patches)
+            Optimizers(context).install(patches)
+            ModuleCalls(context, declared, self.modules, self._model).install(patches)
+            declared.install(patches)
+            for rule in functions:
+                DeclaredFunction(context, declared, rule).install(patches)
+            NativeCode(context, self.escapes, self.modules.modules, self._model).install(patches)
+            wiring = Wiring(self._model, context, self.modules, declared, composites, mode, patches)
+            for feature in (kernels, distributed, cuda, compiled):
+                feature.install(wiring)
+            with context.meters.activity.turned(on=True), mode:
                 yield
         self.modules.record_lazy_weights()
+        context.meters.storages.allocations.close()
 
     def close(self) -> Tree:
-        self.context.meters.activations.close()
-        self.context.meters.storages.close()
-        return self._stream.close()
+        self.context.meters.storages.real.close()
+        return measure(self._trace)

@@ -32,12 +32,16 @@ class Settings:
     device: torch.device  # where specs become tensors
     limits: Limits | None = USUAL  # None if everything really runs
     samples: bool = False  # random numbers stand for the computed values that the model reads
-    is_watching: bool = False  # the code really runs, and nothing is undone
-    is_block: bool = False  # the code is that of a `watch` block, whether or not it really runs
+    is_block: bool = False  # The code is a `watch` block, which cannot be started again.
 
     @property
     def executes(self) -> bool:
         return self.limits is None
+
+    @property
+    def is_watching(self) -> bool:
+        """A `watch` block that really runs is the user's own work, so nothing is undone."""
+        return self.is_block and self.executes
 
     @property
     def is_step(self) -> bool:

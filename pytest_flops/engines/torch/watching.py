@@ -29,7 +29,7 @@ def watch(model: object, options: Options) -> Iterator[Tree]:
         run = Run(model, Settings(options, device, USUAL, samples, is_block=True))
         block = _from_shapes(run, roots.values())
     else:
-        run = Run(model, Settings(options, device, limits=None, is_watching=True, is_block=True))
+        run = Run(model, Settings(options, device, limits=None, is_block=True))
         block = _as_it_runs(run)
     for path, module in roots.items():
         run.modules.add(module, path)
@@ -58,7 +58,7 @@ def _needs_stand_ins(roots: Iterable[torch.nn.Module], options: Options) -> bool
 
 @contextlib.contextmanager
 def _as_it_runs(run: Run) -> Iterator[None]:
-    with patching.exclusive(), run.following(), patching.shared():
+    with patching.exclusive(), patching.collector_paused(), run.following(), patching.shared():
         yield
 
 

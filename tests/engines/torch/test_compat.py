@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from pytest_flops.engines.shared.activity import Activity
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.weightless import weightless
@@ -95,9 +97,12 @@ def test_the_running_backward_node():
 
 
 def test_recomputation_can_be_wrapped():
-    redone = []
-    with Patches() as patches:
-        compat.wrap_recomputation(patches, lambda run: lambda *args: redone.append(1) or run(*args))
+    def on_frame(original, frame, run, *rest, **more):
+        original(frame, lambda *args: redone.append(1) or run(*args), *rest, **more)
+
+    redone, activity = [], Activity()
+    with PatchTable(activity) as patches, activity.turned(on=True):
+        patches.apply(Patch(compat.CHECKPOINT_FRAME, on_frame))
         output = checkpoint(torch.sin, torch.ones((), requires_grad=True), use_reentrant=False)
     assert redone == []
     output.backward()

@@ -6,7 +6,7 @@ from torch import nn
 
 import pytest_flops
 from pytest_flops import Cost, FlopsError, UncountedWarning, spec
-from pytest_flops.engines.torch.intercept.triton_source import written_names
+from pytest_flops.engines.torch.kernels.triton_source import written_names
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")

@@ -12,7 +12,7 @@ import torch
 from pytest_flops.costs import formulas
 from pytest_flops.engines.torch import activity, compat
 from pytest_flops.engines.torch.abstract.values import Values
-from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.engines.torch.settings import USUAL, Settings
 from pytest_flops.model.tree import Uncounted
 

@@ -14,7 +14,7 @@ from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.values import Values, is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless
 from pytest_flops.engines.torch.forms import CPU, Form, tensors_in
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.rules import shapes
 from pytest_flops.engines.torch.rules.operations import operation_of
 from pytest_flops.engines.torch.rules.operators import NoKnowledge, Operator
@@ -95,7 +95,9 @@ class Planner:
         """The plan for a call, and its tensor operands."""
         tensors: list[torch.Tensor] = []
         storages, limits = self._storages, self._limits
-        is_full = storages.real_bytes >= limits.together or storages.real_bytes_ever >= limits.ever
+        is_full = (
+            storages.real.bytes_alive >= limits.together or storages.real.bytes_ever >= limits.ever
+        )
         key: list[object] = [id(operator), self._is_frugal, is_full]
         self._describe(args, key, tensors)
         if kwargs:

@@ -21,8 +21,8 @@ from pytest_flops.engines.torch import activity
 from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.abstract.weightless import Weightless
 from pytest_flops.engines.torch.forms import Form, tensors_in
-from pytest_flops.engines.torch.meters.bundle import Meters
-from pytest_flops.engines.torch.meters.storages import Storage
+from pytest_flops.engines.torch.memory.allocations import Storage
+from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import is_inexact
 from pytest_flops.model.operation import Phase
@@ -122,7 +122,7 @@ class Sampler:
 
     def _in_place_of(self, skipped: torch.Tensor, computed: torch.Tensor) -> torch.Tensor:
         storages = self._meters.storages
-        storages.bind(computed, storages.of(skipped))
+        storages.real.bind(computed, storages.of(skipped))
         return computed
 
     def _can_draw(self, form: Form) -> bool:

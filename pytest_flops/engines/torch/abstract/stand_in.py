@@ -11,7 +11,8 @@ from torch.autograd.function import FunctionCtx
 from pytest_flops.common import nest
 from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.forms import Form, tensors_in
-from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.recording.meters import Meters
+from pytest_flops.engines.torch.recording.recorder import DATAFLOW
 from pytest_flops.engines.torch.rules.registry import is_inexact
 from pytest_flops.model.tree import Uncounted
 
@@ -35,8 +36,9 @@ class StandIns:
         return nest.mapped(lambda form: next(tensors), outputs, Form)
 
     def gradients(self, ctx: Any, operands: list[Layout | None]) -> tuple[torch.Tensor | None, ...]:
-        saved = self._meters.storages.under(ctx.saved_tensors)  # makes a checkpoint redo the call
-        self._meters.activations.read(saved, self._meters.ownership.here().node)
+        # Asking for the saved tensors makes a checkpoint redo the call.
+        saved, frame = self._meters.storages.under(ctx.saved_tensors), self._meters.ownership.here()
+        self._meters.recorder.write(DATAFLOW, frame.node, frame.phase, saved, repeats=0)
         return tuple(
             self.values.make(Form.dense(*layout)) if need and layout else None
             for need, layout in zip(ctx.needs_input_grad, operands, strict=True)

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 
-from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch import callers, compat
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.ownership import Ownership
 from pytest_flops.engines.torch.settings import Settings
 from pytest_flops.model.tree import module_label
-
-_LIBRARY_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + os.sep,
-)
 
 
 class NeedsValues(BaseException):
@@ -51,6 +44,7 @@ class Values:
         self._storages = storages
         self.first_read: Read | None = None
         self.has_abstract = False  # the model or an argument has no values to run on
+        self.on_first_stale: Callable[[], object] = lambda: None
         self._has_stale = False
 
     def form_of(self, tensor: torch.Tensor) -> Form | None:
@@ -60,7 +54,7 @@ class Values:
         if is_abstract(tensor):
             self.has_abstract = True
             return Form.of(tensor)
-        storage = self._storages.known(tensor) if self._has_stale else None
+        storage = self._storages.real.storage_of(tensor) if self._has_stale else None
         if storage is not None and storage.stale is not None:
             return Form.of(tensor, deferred=storage.stale)
         return None
@@ -69,14 +63,16 @@ class Values:
         """A real tensor that a skipped operation should have written."""
         storage = self._storages.of(tensor)
         storage.stale = deferred and storage.stale is not False
-        self._has_stale = True
+        if not self._has_stale:
+            self._has_stale = True
+            self.on_first_stale()
 
     def make(self, form: Form, nbytes: int | None = None) -> torch.Tensor:
         """A new tensor whose values do not matter. Its memory counts, and its making does not."""
         frame = self._ownership.here()
         if not self._executes:
             size = form.nbytes if nbytes is None else nbytes
-            return weightless(form, self._storages.new(size, frame, is_derived=True))
+            return weightless(form, self._storages.allocations.new(size, frame, is_derived=True))
         with compat.modes_paused():
             tensor = torch.zeros(form.shape, dtype=form.dtype, device=form.device)
         self._storages.adopt(tensor, frame, is_derived=True)
@@ -85,18 +81,10 @@ class Values:
     def require(self, what: str, deferred: bool = False) -> NoReturn:
         # Kept here as well, since TorchScript and bare excepts swallow the exception.
         if self.first_read is None:
-            path, line = self._ownership.here().node.path, model_line(traceback.extract_stack())
+            path, line = self._ownership.here().node.path, callers.model_line()
             self.first_read = Read(what, path, line, deferred)
         raise NeedsValues
 
 
 def is_abstract(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, Weightless | compat.FakeTensor)
-
-
-def model_line(stack: Sequence[traceback.FrameSummary]) -> str:
-    """The innermost line that is neither PyTorch's nor ours."""
-    for frame in reversed(stack):
-        if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<frozen")):
-            return f"{frame.filename}:{frame.lineno}" + (f": {frame.line}" if frame.line else "")
-    return "an unknown line"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.meters.storages import Backed, Storage
+from pytest_flops.engines.torch.memory.allocations import Backed, Storage
 from pytest_flops.engines.torch.rules.operators import operator_of
 from pytest_flops.model.peak import MemoryKind
 
@@ -39,6 +39,18 @@ def weightless(form: Form, storage: Storage) -> Weightless:
     tensor.form = form
     tensor.backing = storage
     return tensor
+
+
+def _as_number(name: str) -> Callable[[torch.Tensor], Any]:
+    """`torch.tensor` reads the items of a list through such a method, with dispatch turned off."""
+
+    def read(tensor: torch.Tensor) -> Any:
+        __tracebackhide__ = True
+        if compat.is_dispatch_off():
+            raise HasNoValues(f"{name.strip('_')}()")
+        return getattr(torch.Tensor, name)(tensor)
+
+    return read
 
 
 class Weightless(Backed):
@@ -72,10 +84,15 @@ class Weightless(Backed):
         self.form, self.backing = form, storage
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        size = self.backing.expose()
-        memory = _WeightlessStorage(size, device="meta")  # type: ignore[no-untyped-call]
+        self.backing.allocations.was_exposed = True
+        memory = _WeightlessStorage(self.backing.nbytes, device="meta")  # type: ignore[no-untyped-call]
         memory.backing = self.backing
         return memory
+
+    __float__ = _as_number("__float__")
+    __int__ = _as_number("__int__")
+    __index__ = _as_number("__index__")
+    __complex__ = _as_number("__complex__")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Weightless(shape={tuple(self.shape)}, dtype={self.dtype})"

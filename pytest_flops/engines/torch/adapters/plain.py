@@ -38,5 +38,7 @@ class Plain:
         for buffer in compat.own_buffers(module):
             yield Weight(buffer, False)
         for held in vars(module).values():
-            if isinstance(held, torch.Tensor) and held.requires_grad and held.grad_fn is None:
+            # The first version of FSDP leaves views of its flat weight here, which are no leaves.
+            is_trained = isinstance(held, torch.Tensor) and held.requires_grad
+            if is_trained and not compat.is_view_of_trained(held) and held.grad_fn is None:
                 yield Weight(held, True)

@@ -9,13 +9,13 @@ import torch
 from pytest_flops.common import nest
 from pytest_flops.engines.torch.abstract.values import is_abstract
 from pytest_flops.engines.torch.compat import is_accumulating, schema_of
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.distributed import compat
 from pytest_flops.engines.torch.distributed.exchanges import SIGNATURES, Exchange, Signature
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.intercept.mode import Args, CountingMode, Handler, Kwargs
-from pytest_flops.engines.torch.meters.operators import OperatorMeter
 from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.model.peak import MemoryKind
 
@@ -85,14 +85,17 @@ class Collectives:
         return _finished(operator, args)
 
     def _record(self, exchange: Exchange, frame: Frame) -> None:
-        is_derived = self._meter.read(exchange.operands, frame) or not exchange.operands
-        for storage in self._storages.under(exchange.results):
-            storage.is_derived |= is_derived
+        reads = self._meter.read(exchange.operands, frame)
+        writes = self._storages.under(exchange.results)
+        for storage in writes:
+            storage.is_derived |= any_derived(reads) or not reads
         if exchange.kind == "all_reduce" and is_accumulating():  # one of DDP's buckets
             self._storages.classify(exchange.results, MemoryKind.GRADIENTS)
         # Muted work is charged in another way, and no such charge includes communication.
         if not frame.aside:
-            self._context.meters.recorder.write(exchange.operation(), frame.node, frame.phase)
+            self._context.meters.recorder.write(
+                exchange.operation(), frame.node, frame.phase, reads, writes
+            )
 
     def _can_run(self, exchange: Exchange, is_fake: bool) -> bool:
         """Real ranks must all answer alike, or some would wait for ever."""

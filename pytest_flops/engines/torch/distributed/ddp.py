@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.distributed import compat
 from pytest_flops.engines.torch.forms import bytes_of
-from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import Spec, dtype_name
 
@@ -60,7 +60,7 @@ class _Reducer(_Idle):
         self._ready: dict[int, torch.Tensor] = {}
         self._is_expecting = False
         nbytes = sum(map(bytes_of, self._weights))
-        self._buckets = meters.storages.existing(nbytes, MemoryKind.GRADIENTS)
+        self._buckets = meters.storages.allocations.existing(nbytes, MemoryKind.GRADIENTS)
         for weight in self._weights:
             patches.callback(weight.register_post_accumulate_grad_hook(self._on_gradient).remove)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.distributed import compat
-from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.module_tree import ModuleTree
 from pytest_flops.model.peak import MemoryKind
 
@@ -47,7 +47,9 @@ class FullySharded:
     def _resize(
         self, original: Callable[..., object], memory: torch.UntypedStorage, size: int
     ) -> object:
-        storage = self._meters.storages.known_as(memory) if self._meters.activity.is_on else None
+        storage = (
+            self._meters.storages.real.storage_at(memory) if self._meters.activity.is_on else None
+        )
         if storage is not None:
             if not storage.is_new:
                 self._journal.before_change(memory)

@@ -11,7 +11,7 @@ from torch import nn
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.compat import is_on_gpu
-from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Node
 

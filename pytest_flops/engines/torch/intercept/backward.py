@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.peak import MemoryKind
 
@@ -22,13 +22,22 @@ class BackwardPasses:
         self._meters = context.meters
         self._leaves = leaves
 
-    def install(self, patches: Patches) -> None:
-        compat.wrap_recomputation(patches, self._as_recomputation)
-        compat.wrap_backward_passes(patches, self._on_backward)
+    def install(self, patches: PatchTable) -> None:
+        patches.apply(
+            Patch(compat.CHECKPOINT_FRAME, self._on_checkpoint),
+            Patch(compat.RUN_BACKWARD, self._on_backward),
+        )
 
-    def _as_recomputation(self, function: Callable[..., object]) -> Callable[..., object]:
-        is_ours = self._meters.activity.is_on
-        return self._meters.ownership.as_recomputation(function) if is_ours else function
+    def _on_checkpoint(
+        self,
+        original: Callable[..., None],
+        frame: object,
+        recompute: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        original(frame, self._meters.ownership.as_recomputation(recompute), *args, **kwargs)
 
     def _on_backward(
         self,
@@ -41,24 +50,22 @@ class BackwardPasses:
     ) -> object:
         __tracebackhide__ = True
         meters = self._meters
-        if not meters.activity.is_on:
-            return original(roots, seeds, *args, **kwargs)
         is_step = (
             meters.ownership.here().gradient_phase is Phase.BACKWARD and compat.graph_task() < 0
         )
-        if not is_step or meters.activations.is_reading:
+        if not is_step or meters.recorder.is_in_backward:
             return original(roots, seeds, *args, **kwargs)
-        meters.activations.begin(storage.block for storage in meters.storages.under(seeds))
+        meters.recorder.start_backward(meters.storages.under(seeds))
         try:
             result = original(roots, seeds, *args, **kwargs)
         finally:
-            meters.storages.settle()
+            meters.storages.allocations.end_fused_gradient(meters.ownership.here())
         gradients = [leaf.grad for leaf in self._leaves]
         self._remark_on_strays()
         self._leaves.clear()
         meters.storages.classify([gradients, result], MemoryKind.GRADIENTS)
         if self._context.settings.is_step:  # otherwise the count first lets go of the outputs
-            meters.activations.end()
+            meters.recorder.end_backward()
         return result
 
     def _remark_on_strays(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.activity import Activity
 
@@ -30,8 +30,10 @@ class CheckpointPolicies:
     def __init__(self, activity: Activity) -> None:
         self._activity = activity
 
-    def install(self, patches: Patches) -> None:
-        compat.wrap_checkpoint_policies(patches, self._widened)
+    def install(self, patches: PatchTable) -> None:
+        # `checkpoint` imports Dynamo before it makes a policy's contexts.
+        wrap = functools.partial(compat.wrap_checkpoint_policies, patches, self._widened)
+        patches.when_imported(compat.DYNAMO, wrap)
 
     def _widened(self, policy: Policy) -> Policy:
         return functools.partial(_ask, policy) if self._activity.is_on else policy

@@ -11,14 +11,15 @@ import torch
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.intercept.kernels import wrap_kernel
 from pytest_flops.engines.torch.intercept.sharded_attention import attend_on_shards
 from pytest_flops.engines.torch.rules import whole_calls
 from pytest_flops.engines.torch.rules.operators import operator_of
 from pytest_flops.engines.torch.rules.registry import Call, Fused
+from pytest_flops.model.trace import Block
 
 _aten = torch.ops.aten
 _RULES = whole_calls.ALWAYS | whole_calls.FOR_COMPLEX_NUMBERS
@@ -99,8 +100,13 @@ class Composites:
         source, shard = call[0], compat.local_shard(call[0])
         if not (call["train"] and 0 < call["p"] < 1) or source.is_nested:
             return run()
-        with self._meters.storages.first_shrunk(shard.numel(), not compat.is_on_gpu(shard)):
-            return run()
+        blocks: list[Block] = []
+        try:
+            with self._meters.storages.allocations.collecting() as blocks:
+                return run()
+        finally:
+            if blocks and not compat.is_on_gpu(shard):
+                blocks[0].nbytes = min(blocks[0].nbytes, shard.numel())
 
 
 def _unseen(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from pytest_flops.common import nest
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.meters.recorder import total_flops
 from pytest_flops.engines.torch.rules.attention import attention
 from pytest_flops.engines.torch.rules.registry import Saved
 from pytest_flops.model.operation import Work
@@ -30,8 +29,13 @@ class HigherOrder:
         self._context = context
         self._meters = context.meters
 
-    def install(self, patches: Patches) -> None:
-        compat.allow_flex_attention_anywhere(patches)
+    def install(self, patches: PatchTable) -> None:
+        allow = functools.partial(compat.allow_flex_attention_anywhere, patches)
+        patches.when_imported("torch.nn.attention.flex_attention", allow)
+        # Each of these operators compiles its functions first, and so imports Dynamo.
+        patches.when_imported(compat.DYNAMO, functools.partial(self._follow, patches))
+
+    def _follow(self, patches: PatchTable) -> None:
         compat.allow_eager_associative_scan(patches)
         for module, cls, handler in (
             ("cond", "CondOp", self._cond),
@@ -41,21 +45,8 @@ class HigherOrder:
             ("associative_scan", "AssociativeScanOp", _associative_scan),
             ("flex_attention", "FlexAttentionHOP", self._flex_attention),
         ):
-            around = functools.partial(self._if_counting, handler)
-            patches.wrap(compat.higher_order(module, cls), "__call__", around)
-
-    def _if_counting(
-        self,
-        handler: Callable[..., object],
-        original: Callable[..., object],
-        op: object,
-        /,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        if self._meters.activity.is_on:
-            return handler(*args, **kwargs)
-        return original(op, *args, **kwargs)
+            target = f"torch._higher_order_ops.{module}:{cls}.__call__"
+            patches.apply(Patch(target, functools.partial(_in_place_of, handler)))
 
     def _cond(
         self, predicate: object, if_true: _Body, if_false: _Body, operands: _Tensors
@@ -63,13 +54,13 @@ class HigherOrder:
         """Both branches run, and the dearer one is charged and gets the gradient."""
         if self._context.settings.is_watching or not isinstance(predicate, torch.Tensor):
             return (if_true if predicate else if_false)(*operands)
-        records, results = [], []
+        spans, results = [], []
         for branch in (if_true, if_false):
-            with self._meters.recorder.holding() as held:
+            with self._meters.recorder.tentatively() as span:
                 results.append(branch(*operands))
-            records.append(held)
-        dearer = int(total_flops(records[1]) > total_flops(records[0]))
-        self._meters.recorder.release(records[dearer])
+            spans.append(span)
+        dearer = int(spans[1].flops() > spans[0].flops())
+        spans[1 - dearer].discard()
         cheaper = nest.leaves(results[1 - dearer], torch.Tensor)
         takes_dearer = predicate.reshape(()).bool() ^ bool(dearer)
 
@@ -92,12 +83,14 @@ class HigherOrder:
     ) -> object:
         batch, heads, queries, _ = query.shape
         pairs = self._context.masks.pairs_under_function(query, key.shape[-2], block_mask[-1])
-        with self._meters.recorder.holding() as records:
+        with self._meters.recorder.tentatively() as span:
             bias = _one_score(score_mod, query)
+        each = span.flops()
+        span.discard()
         cost = attention(pairs, query, key, value, bias)
         cost = dataclasses.replace(
             cost,
-            forward=cost.forward.plus(Work(other=pairs * total_flops(records))),
+            forward=cost.forward.plus(Work(other=pairs * each)),
             saved=Saved([query, key, value], [0, 1]),
         )
         run: Callable[[], object]
@@ -110,6 +103,12 @@ class HigherOrder:
             forms = (output, *[statistic] * compat.flex_attention_statistics())
             run = functools.partial(self._context.stand_ins.call, forms, cost.operands)
         return self._meters.fused.run("flex_attention", cost, [query, key, value], run, None, False)
+
+
+def _in_place_of(
+    handler: Callable[..., object], original: object, op: object, /, *args: object, **kwargs: object
+) -> object:
+    return handler(*args, **kwargs)
 
 
 def _while_loop(

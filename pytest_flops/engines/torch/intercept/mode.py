@@ -12,17 +12,16 @@ from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract import known_indices
 from pytest_flops.engines.torch.abstract.planner import FACTORIES, RUN, Operand, Output, Plan
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import CPU, Form, tensors_in
 from pytest_flops.engines.torch.intercept.composites import Composites
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.cuda_dtypes import run_as_on_gpu
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
-from pytest_flops.engines.torch.intercept.escapes import Escapes
-from pytest_flops.engines.torch.meters.operators import OperatorMeter
+from pytest_flops.engines.torch.memory.allocations import Storage
+from pytest_flops.engines.torch.outside.escapes import Escapes
 from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
 from pytest_flops.engines.torch.rules import statistics
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
-from pytest_flops.model.operation import Operation
 
 Args = Sequence[object]
 Kwargs = dict[str, object]
@@ -44,10 +43,13 @@ class CountingMode(compat.DispatchMode):
         self._ownership = context.meters.ownership
         self._storages = context.meters.storages
         self._recorder = context.meters.recorder
+        self._tree = context.meters.tree
         self._meter = OperatorMeter(context.meters, context.masks)
         self._handlers: dict[int, tuple[Operator, Handler]] = {}
         # Each is asked once for each operator, and may take its calls over.
         self.extensions: list[Callable[[Operator], Handler | None]] = []
+        # This runs an operator on real tensors. An emulated GPU replaces it.
+        self.run_kernel: Callable[[Operator, Args, Kwargs], object] = _run_kernel
 
     def __torch_dispatch__(
         self, func: object, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -118,7 +120,7 @@ class CountingMode(compat.DispatchMode):
 
     def _dispatch_view(
         self,
-        plans: dict[object, tuple[Form, Operation]],
+        plans: dict[object, Form],
         operator: Operator,
         frame: Frame,
         args: Args,
@@ -136,9 +138,9 @@ class CountingMode(compat.DispatchMode):
             plan, tensors = self._planner.plan(operator, args, kwargs)
             if plan.view is None or plan.operation is None or len(tensors) > 1:
                 return self.dispatch(operator, frame, args, kwargs)
-            known = plans[key] = plan.view, plan.operation
-        self._recorder.record(known[1], frame)
-        return weightless(known[0], base.backing)
+            known = plans[key] = plan.view
+        self._tree.steps += 1
+        return weightless(known, base.backing)
 
     def dispatch(self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
         """What becomes of an ordinary operator."""
@@ -153,51 +155,67 @@ class CountingMode(compat.DispatchMode):
             return self._run(operator, frame, args, kwargs, tensors, plan)
         if plan.needs_values:
             return self._run_on_samples(operator, frame, args, kwargs, plan)
+        reads: list[Storage] = []
+        writes: list[Storage] = []
         if operator.is_view and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):  # a view shares its base's version counter
-                result = self._build(plan.result, tensors, frame, True)
+            with torch.inference_mode(False):  # A view shares its base's version counter.
+                result = self._build(plan.result, tensors, frame, True, writes)
         elif plan.view is not None:
             result = weightless(plan.view, self._storages.of(tensors[0]))
         else:
-            is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
+            if operator.name not in FACTORIES:
+                reads = self._meter.read(tensors, frame)
+            is_derived = any_derived(reads)
             if plan.written:
-                self._skip_writes(plan, tensors, is_derived)
-            result = self._build(plan.result, tensors, frame, is_derived)
+                writes = self._skip_writes(plan, tensors, is_derived)
+            result = self._build(plan.result, tensors, frame, is_derived, writes)
         if plan.operation is None:
-            self._meter.charge(operator, frame, args, kwargs, result)
+            self._meter.charge(operator, frame, args, kwargs, result, reads, writes)
         else:
-            self._recorder.record(plan.operation, frame)
+            self._recorder.record(plan.operation, frame, reads, writes)
         sampler = self._context.sampler
         return result if sampler is None else sampler.decide(operator, args, kwargs, result)
 
     def _build(
-        self, result: object, tensors: list[torch.Tensor], frame: Frame, is_derived: bool
+        self,
+        result: object,
+        tensors: list[torch.Tensor],
+        frame: Frame,
+        is_derived: bool,
+        made: list[Storage],
     ) -> object:
+        """Return the weightless result that a plan describes, and add its storages to `made`."""
         if type(result) is Output:
-            if result.base is None:
-                return weightless(result.form, self._storages.new(result.nbytes, frame, is_derived))
-            return weightless(result.form, self._storages.of(tensors[result.base]))
+            if result.base is not None:
+                return weightless(result.form, self._storages.of(tensors[result.base]))
+            made.append(self._storages.allocations.new(result.nbytes, frame, is_derived))
+            return weightless(result.form, made[-1])
         if type(result) is Operand:
             return tensors[result.position]
         if isinstance(result, tuple | list):
-            parts = [self._build(part, tensors, frame, is_derived) for part in result]
+            parts = [self._build(part, tensors, frame, is_derived, made) for part in result]
             return parts if type(result) is list else tuple(parts)
         return result
 
-    def _skip_writes(self, plan: Plan, tensors: list[torch.Tensor], is_derived: bool) -> None:
+    def _skip_writes(
+        self, plan: Plan, tensors: list[torch.Tensor], is_derived: bool
+    ) -> list[Storage]:
+        """Mark the operands that a skipped operator would have written. Return their storages."""
+        written = []
         for position, form in plan.written:
             tensor = tensors[position]
-            storage = self._storages.of(tensor)
+            written.append(storage := self._storages.of(tensor))
             storage.is_derived |= is_derived
             if isinstance(tensor, Weightless):
                 if tensor.form is not form:
                     tensor.become(form, storage)
             elif not tensor.is_meta:
-                if tensor.shape != form.shape:  # an out= argument
+                if tensor.shape != form.shape:  # The tensor is an `out=` argument.
                     tensor.resize_(form.shape)
                 self._context.values.mark_stale(tensor, form.deferred)
             if storage.nbytes < form.nbytes:
                 storage.resize(form.nbytes)
+        return written
 
     def _run_on_samples(
         self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs, plan: Plan
@@ -219,17 +237,16 @@ class CountingMode(compat.DispatchMode):
         plan: Plan = RUN,
     ) -> object:
         __tracebackhide__ = True
-        is_derived = operator.name not in FACTORIES and self._meter.read(tensors, frame)
+        reads = [] if operator.name in FACTORIES else self._meter.read(tensors, frame)
+        is_derived, writes = any_derived(reads), []
         if operator.written and not operator.is_view:
             for tensor in operator.written_tensors(args, kwargs):
                 self._context.journal.before_write(tensor, self._storages)
-                for storage in self._storages.under(tensor):
-                    storage.is_derived |= is_derived
+                writes += self._storages.under(tensor)
+            for storage in writes:
+                storage.is_derived |= is_derived
         try:
-            if self._context.settings.options.device == "cuda":
-                result = run_as_on_gpu(operator, args, kwargs)
-            else:
-                result = operator.func(*args, **kwargs)
+            result = self.run_kernel(operator, args, kwargs)
         except NotImplementedError as error:
             if not operator.is_builtin:
                 error.add_note(
@@ -237,17 +254,23 @@ class CountingMode(compat.DispatchMode):
                     "with pytest_flops.register_cost."
                 )
             raise
-        self._storages.adopt(result, frame, is_derived)
+        made = self._storages.adopt(result, frame, is_derived)
+        writes += [] if operator.is_view else [one for one in made if one not in writes]
         if operator.name in statistics.MAKERS:
             call = operator.call(args, kwargs, result, self._context.masks)
             for tensor, nbytes in statistics.missing_bytes(operator.name, call):
                 self._storages.of(tensor).enlarge(nbytes)
         if plan.operation is not None:
-            self._recorder.record(plan.operation, frame)
+            self._recorder.record(plan.operation, frame, reads, writes)
         else:
-            operation = self._meter.charge(operator, frame, args, kwargs, result)
+            operation = self._meter.charge(operator, frame, args, kwargs, result, reads, writes)
             plan.operation = operation if plan.is_steady else None
         return result
+
+
+def _run_kernel(operator: Operator, args: Args, kwargs: Kwargs) -> object:
+    __tracebackhide__ = True
+    return operator.func(*args, **kwargs)
 
 
 def _unseen(operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:

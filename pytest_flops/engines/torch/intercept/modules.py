@@ -12,9 +12,9 @@ import torch
 
 from pytest_flops.engines.shared.patching import Patches, own_methods, wrapped
 from pytest_flops.engines.torch import activity, compat
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import specs_in
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
 from pytest_flops.engines.torch.module_tree import ModuleTree
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.model.tree import Node, Uncounted

@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
 
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import activity
-from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.model.peak import MemoryKind
 
 
@@ -46,4 +46,4 @@ class Optimizers:
             self._meters.storages.classify(state, MemoryKind.OPTIMIZER_STATE)
             settings = self._context.settings
             if settings.options.step and not settings.is_block:  # a step after the first
-                self._meters.storages.backdate(state)
+                self._meters.storages.allocations.predate(self._meters.storages.under(state))

@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from pytest_flops.engines.torch.meters.storages import Backed, Storage, Storages
+from pytest_flops.engines.torch.memory.allocations import Backed, Storage
+from pytest_flops.engines.torch.memory.storages import Storages
 
 _CACHED_FUNCTION = type(functools.cache(len))
 
@@ -19,8 +20,8 @@ def forget_cached_tables(storages: Storages, given: Container[Storage]) -> bool:
     `given` is the memory of the model and its arguments. Returns whether a table was there before
     the count, which has then missed the work of building it.
     """
-    read = {storage for storage in storages.live_inputs() if storage not in given}
-    if not (read or storages.has_survivors()):  # the search takes longer than most counts
+    read = {storage for storage in storages.real.inputs() if storage not in given}
+    if not (read or storages.allocations.survivors):  # the search takes longer than most counts
         return False
     was_filled = False
     for function in [item for item in gc.get_objects() if type(item) is _CACHED_FUNCTION]:
@@ -38,7 +39,7 @@ def _held_by(function: object, storages: Storages) -> Iterator[Storage]:
     for _ in range(2):
         items = [part for item in items for part in _parts(item)]
     for tensor in (item for item in items if issubclass(type(item), torch.Tensor)):
-        storage = tensor.backing if isinstance(tensor, Backed) else storages.known(tensor)
+        storage = tensor.backing if isinstance(tensor, Backed) else storages.real.storage_of(tensor)
         if storage is not None:
             yield storage
 

@@ -9,7 +9,7 @@ import torch
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import stored_tensors
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.storages import Storages
 
 
 class Journal:

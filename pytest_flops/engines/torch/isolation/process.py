@@ -9,13 +9,12 @@ import torch
 from pytest_flops.engines.shared import patching, randomness
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.forms import CPU
-from pytest_flops.engines.torch.settings import USUAL, Settings
+from pytest_flops.engines.torch.settings import Settings
 
 
 def isolate(patches: Patches, settings: Settings) -> None:
     """For `count`, whose figures must not depend on what ran before it."""
-    if settings.limits == USUAL:  # so no real tensor is large
-        patches.enter_context(patching.collector_paused())
+    patches.enter_context(patching.collector_paused())
     patches.enter_context(randomness.seeded())
     # Not torch.manual_seed, which would also seed accelerators that we have not saved.
     on_gpu = torch.cuda.default_generators if settings.device.type == "cuda" else ()
@@ -33,7 +32,6 @@ def isolate(patches: Patches, settings: Settings) -> None:
 
 def run_eagerly(patches: Patches) -> None:
     """Every operator must pass through Python, in this thread."""
-    patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))
     patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
     # Following a module's call adds frames to the three that PyTorch takes for it.

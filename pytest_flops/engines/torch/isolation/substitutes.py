@@ -14,7 +14,8 @@ from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.values import Values, is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
 from pytest_flops.engines.torch.forms import Form, stored_tensors
-from pytest_flops.engines.torch.meters.storages import Storage, Storages
+from pytest_flops.engines.torch.memory.allocations import Storage
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.engines.torch.settings import Settings
 from pytest_flops.model.peak import MemoryKind
@@ -98,7 +99,7 @@ class Substitutes:
         tensors = (twin for _, twin in self._swapped.values() if not isinstance(twin, Weightless))
         plain = (one for one in tensors if isinstance(one, torch.Tensor) and not is_lazy(one))
         parts = (part for tensor in plain for part in stored_tensors(tensor))
-        return set(filter(None, map(self._storages.known, parts)))
+        return set(filter(None, map(self._storages.real.storage_of, parts)))
 
     def restore(self) -> list[str]:
         """Returns a note on each change that could not be undone."""
@@ -159,7 +160,7 @@ class Substitutes:
             if isinstance(original, Weightless) and not original.backing.is_new:
                 return weightless(original.form, original.backing)
             # FSDP keeps flat views of its shards, which are as weightless as they are.
-            known = self._storages.known(original)
+            known = self._storages.real.storage_of(original)
             is_weight |= known is not None and id(known) in self._parameter_memory
             self._values.has_abstract |= is_abstract(original)
             if is_abstract(original) or (is_weight and not self._settings.executes):
@@ -167,8 +168,8 @@ class Substitutes:
         if not original.is_inference():
             return original.data
         copy = original.clone()
-        if (storage := self._storages.known(original)) is not None:
-            self._storages.bind(copy, storage)
+        if (storage := self._storages.real.storage_of(original)) is not None:
+            self._storages.real.bind(copy, storage)
         return copy
 
     def _filled(self, spec: Spec) -> torch.Tensor:
@@ -178,7 +179,7 @@ class Substitutes:
         nbytes = spec.size * dtype.itemsize
         if limits is None or nbytes <= limits.each:
             return torch.full(spec.shape, spec.fill, dtype=dtype, device=device)
-        storage = self._storages.existing(nbytes, MemoryKind.INPUTS)
+        storage = self._storages.allocations.existing(nbytes, MemoryKind.INPUTS)
         return weightless(Form.dense(spec.shape, dtype, device, deferred=True), storage)
 
 

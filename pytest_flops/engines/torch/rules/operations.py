@@ -32,14 +32,6 @@ def fused_operation(
     return record(name, operands, results, work, traffic.touched(operands + results))
 
 
-def fused_gradient(forward: Operation, gradient_bytes: int, work: Work) -> Operation:
-    """It reads what the call read and wrote, and the results' gradients. It writes gradients."""
-    moved = forward.moved_bytes + sum(result.nbytes for result in forward.results) + gradient_bytes
-    return Operation(
-        forward.name, forward.results, forward.operands, work, None, forward.product_dtype, moved
-    )
-
-
 def record(
     name: str, operands: list[torch.Tensor], results: list[torch.Tensor], work: Work, moved: int
 ) -> Operation:

@@ -14,14 +14,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pytest_flops.engines.shared.patching import Patches
-from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch import callers, compat
 from pytest_flops.engines.torch.abstract.weightless import Weightless
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.cuda.autocast import CudaAutocast, call_as_on_gpu
+from pytest_flops.engines.torch.cuda.runtime import CudaRuntime
 from pytest_flops.engines.torch.forms import CPU, stored_tensors, tensors_in
-from pytest_flops.engines.torch.intercept import callers
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.cuda_autocast import CudaAutocast, call_as_on_gpu
-from pytest_flops.engines.torch.intercept.cuda_runtime import CudaRuntime
-from pytest_flops.engines.torch.meters.storages import Storage
+from pytest_flops.engines.torch.memory.allocations import Storage
 
 _GPU = torch.device("cuda", 0)
 _MOVES = ("to", "cuda", "cpu", "type", "type_as")
@@ -74,7 +73,7 @@ class Cuda(TorchFunctionMode):
 
     def _storages(self, value: object) -> list[Storage]:
         """Of the tensors that the count has seen."""
-        known = self._meters.storages.known
+        known = self._meters.storages.real.storage_of
         with compat.functions_paused():
             parts = [part for tensor in tensors_in(value) for part in stored_tensors(tensor)]
             found = (p.backing if isinstance(p, Weightless) else known(p) for p in parts)

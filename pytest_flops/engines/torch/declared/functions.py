@@ -16,10 +16,10 @@ from pytest_flops.costs.cost import Cost
 from pytest_flops.costs.registry import Rule
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.abstract import stand_in
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import Form, tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
-from pytest_flops.engines.torch.rules.operations import fused_gradient, fused_operation
+from pytest_flops.engines.torch.rules.operations import fused_operation
 from pytest_flops.model.operation import Operation
 
 
@@ -74,7 +74,8 @@ class DeclaredFunction:
                     extra = Form.dense((saved.extra_bytes,), torch.uint8, tensors[0].device)
                     kept.append(values.make(extra))
         operation = fused_operation(self._rule.op, tensors, tensors_in(result), cost.work)
-        self._meters.recorder.record(operation, frame)
+        if not frame.hidden:
+            self._meters.fused.record(operation, frame, tensors, result)
         self._last = _Call(
             cost, operation, None if forms is None else stand_in.layouts(operands), kept
         )
@@ -110,6 +111,6 @@ class DeclaredFunction:
                 result = self._context.stand_ins.gradients(ctx, call.operands)
         if call.cost.backward is not None:
             written = sum(tensor.nbytes for tensor in tensors_in(result) if not tensor.is_sparse)
-            gradient = fused_gradient(call.operation, written, call.cost.backward.work)
+            gradient = call.operation.gradient(call.cost.backward.work, written)
             self._meters.recorder.record(gradient, frame)
         return result

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from pytest_flops.engines.shared.patching import Patches, wrapped
+from pytest_flops.engines.shared.patch_table import PatchTable
+from pytest_flops.engines.shared.patching import wrapped
 from pytest_flops.engines.torch import compat
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.escapes import Escapes
+from pytest_flops.engines.torch.outside.escapes import Escapes
 from pytest_flops.engines.torch.rules.registry import is_inexact
 
 _Function = Callable[..., object]
@@ -44,26 +45,25 @@ class NativeCode:
         self._model = model
         self._scripts: dict[object, list[str]] = {}
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: PatchTable) -> None:
         for cls in (torch.ScriptMethod, torch.jit.ScriptFunction):
             # pybind11's classes take an attribute only through their own metaclass.
             patches.callback(setattr, cls, "__call__", vars(cls)["__call__"])
-            setattr(cls, "__call__", wrapped(cls.__call__, self._on_script))  # noqa: B010
+            setattr(cls, "__call__", wrapped(cls.__call__, patches.guarded(self._on_script)))  # noqa: B010
         self._wrap_extensions(patches)
 
     def _on_script(
         self, original: _Function, script: object, /, *args: object, **kwargs: object
     ) -> object:
         __tracebackhide__ = True
-        if self._meters.activity.is_on:
-            if script not in self._scripts:
-                kinds = dict.fromkeys(compat.node_kinds(script))
-                self._scripts[script] = [kind for kind in kinds if kind.startswith(_OWN_KERNELS)]
-            for kind in self._scripts[script]:
-                self._meters.hidden_work(kind, "TorchScript runs it without PyTorch's operators")
+        if script not in self._scripts:
+            kinds = dict.fromkeys(compat.node_kinds(script))
+            self._scripts[script] = [kind for kind in kinds if kind.startswith(_OWN_KERNELS)]
+        for kind in self._scripts[script]:
+            self._meters.hidden_work(kind, "TorchScript runs it without PyTorch's operators")
         return original(script, *args, **kwargs)
 
-    def _wrap_extensions(self, patches: Patches) -> None:
+    def _wrap_extensions(self, patches: PatchTable) -> None:
         """Compiled functions cannot be changed, so the names that refer to them are."""
         # `cpp_extension.load` gives a module that only the model's own file knows.
         nearby = (value for scope in self._scopes() for value in list(scope.values()))
@@ -72,7 +72,9 @@ class NativeCode:
         if not extensions:
             return
         replacements = {
-            id(function): wrapped(function, functools.partial(self._on_extension, module, name))
+            id(function): wrapped(
+                function, patches.guarded(functools.partial(self._on_extension, module, name))
+            )
             for module in extensions
             for name, function in vars(module).items()
             if _takes_tensors(function)
@@ -101,8 +103,6 @@ class NativeCode:
     ) -> object:
         __tracebackhide__ = True
         meters = self._meters
-        if not meters.activity.is_on:
-            return original(*args, **kwargs)
         operands = tensors_in((args, kwargs))
         with self._escapes.lending(operands, target := f"{module.__name__}.{name}"):
             result = original(*args, **kwargs)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pytest_flops.engines.torch import callers
 from pytest_flops.engines.torch.activity import Activity
-from pytest_flops.engines.torch.meters.activations import Activations
-from pytest_flops.engines.torch.meters.fused import FusedCalls
-from pytest_flops.engines.torch.meters.recorder import Recorder
-from pytest_flops.engines.torch.meters.storages import Storages
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.ownership import Ownership
-from pytest_flops.model.operation import Collective, Operation
+from pytest_flops.engines.torch.recording.fused import FusedCalls
+from pytest_flops.engines.torch.recording.recorder import Recorder
+from pytest_flops.model.operation import Collective, Kernel, Operation
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Node, Tree, Uncounted
 
@@ -24,7 +24,6 @@ class Meters:
     ownership: Ownership
     recorder: Recorder
     storages: Storages
-    activations: Activations
     fused: FusedCalls
 
     def hidden_work(self, op: str, reason: str, target: str | None = None) -> None:
@@ -42,6 +41,8 @@ class Meters:
             (result,),
             moved_bytes=operand.nbytes + result.nbytes,
             collective=Collective(kind, operand.nbytes, result.nbytes, ranks),
+            kernel=Kernel.COLLECTIVE,
+            source=callers.model_line(),
         )
         if not frame.aside:
             self.recorder.write(operation, owner, frame.phase)

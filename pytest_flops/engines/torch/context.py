@@ -12,7 +12,7 @@ from pytest_flops.engines.torch.abstract.stand_in import StandIns
 from pytest_flops.engines.torch.abstract.values import Values
 from pytest_flops.engines.torch.isolation.journal import Journal
 from pytest_flops.engines.torch.isolation.substitutes import Substitutes
-from pytest_flops.engines.torch.meters.bundle import Meters
+from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.engines.torch.settings import Settings
 
 

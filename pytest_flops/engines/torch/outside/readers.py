@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.utils.dlpack
 
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues, Weightless
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.escapes import Escapes
+from pytest_flops.engines.torch.outside.escapes import Escapes
 
 _COPIES = ("tolist", "numpy")
-_ADDRESSES = ("numpy", "data_ptr", "__dlpack__")
+_ADDRESSES = ("data_ptr", "__dlpack__")
 # The dispatch mode sees these, except where `torch.tensor` reads the items of a list.
 _NUMBERS = ("__float__", "__int__", "__index__", "__complex__")
 
@@ -29,18 +31,30 @@ class Readers:
         self._meters = context.meters
         self._escapes = escapes
 
-    def install(self, patches: Patches) -> None:
-        for name in dict.fromkeys(_COPIES + _ADDRESSES):
-            patches.wrap(torch.Tensor, name, functools.partial(self._read, name))
-        if hasattr(torch.Tensor, "const_data_ptr"):
-            patches.wrap(torch.Tensor, "const_data_ptr", functools.partial(self._read, "data_ptr"))
-        for holder in (torch, torch.utils.dlpack):
-            patches.wrap(holder, "to_dlpack", functools.partial(self._read, "__dlpack__"))
+    def install(self, patches: PatchTable) -> None:
+        def reader(target: str, name: str, is_needed: bool = True) -> Patch:
+            return Patch(target, functools.partial(self._read, name), is_needed)
+
+        has_const = hasattr(torch.Tensor, "const_data_ptr")
+        patches.apply(
+            *(reader(f"torch:Tensor.{name}", name) for name in (*_COPIES, *_ADDRESSES)),
+            reader("torch:Tensor.const_data_ptr", "data_ptr", has_const),
+            reader("torch:to_dlpack", "__dlpack__"),
+            reader("torch.utils.dlpack:to_dlpack", "__dlpack__"),
+            Patch("torch:UntypedStorage.data_ptr", self._escapes.on_storage_address),
+        )
         if not self._context.settings.is_watching:
-            for name in _NUMBERS:
-                patches.wrap(torch.Tensor, name, functools.partial(self._read_number, name))
-            setter = functools.partial(self._set_data, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+            original = inspect.getattr_static(torch.Tensor, "data").__set__
+            setter: Any = functools.partial(patches.guarded(self._set_data), original)
             patches.set(torch.Tensor, "data", property(compat.TENSOR_DATA.__get__, setter))
+        # A weightless tensor has such methods of its own, so only stale real ones need these.
+        self._context.values.on_first_stale = lambda: patches.apply(
+            *(
+                Patch(f"torch:Tensor.{name}", functools.partial(self._read_number, name))
+                for name in _NUMBERS
+            )
+        )
+        patches.callback(setattr, self._context.values, "on_first_stale", lambda: None)
 
     def _read(
         self,
@@ -53,8 +67,6 @@ class Readers:
     ) -> object:
         __tracebackhide__ = True
         context, how = self._context, name.strip("_")
-        if not self._meters.activity.is_on:
-            return original(tensor, *args, **kwargs)
         if name in _COPIES and any(part.is_awaited for part in self._meters.storages.under(tensor)):
             self._meters.recorder.record_host_sync(self._meters.ownership.here())
         form = None if context.settings.executes else context.values.form_of(tensor)
@@ -72,7 +84,7 @@ class Readers:
     ) -> object:
         __tracebackhide__ = True
         context = self._context
-        if self._meters.activity.is_on and not context.settings.executes and not context.sampler:
+        if not context.settings.executes and not context.sampler:
             form = context.values.form_of(tensor)
             if form is not None:
                 context.values.require(f"{name.strip('_')}()", form.deferred)
@@ -84,9 +96,6 @@ class Readers:
         tensor: torch.Tensor,
         source: torch.Tensor,
     ) -> None:
-        if not self._meters.activity.is_on:
-            original(tensor, source)
-            return
         values, storages = self._context.values, self._meters.storages
         form = values.form_of(source)
         with compat.modes_paused():
@@ -96,6 +105,6 @@ class Readers:
             self._context.journal.before_rebinding(tensor)
             if form is not None:
                 storage, source = storages.of(source), form.on(tensor.device)
-                storages.bind(source, storage)
+                storages.real.bind(source, storage)
                 values.mark_stale(source, form.deferred)
             compat.TENSOR_DATA.__set__(tensor, source)

@@ -11,14 +11,15 @@ import torch
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.costs import targets
 from pytest_flops.costs.registry import Rule
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch import activity, compat
 from pytest_flops.engines.torch.abstract.weightless import Weightless
+from pytest_flops.engines.torch.context import Context
+from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import stored_tensors, tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
-from pytest_flops.engines.torch.intercept.declared_calls import Declared
-from pytest_flops.engines.torch.intercept.triton_source import written_names
-from pytest_flops.engines.torch.meters.operators import OperatorMeter
+from pytest_flops.engines.torch.kernels.triton_source import written_names
+from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
+from pytest_flops.engines.torch.recording.recorder import DATAFLOW
 from pytest_flops.engines.torch.rules.operations import fused_operation
 
 _INTERPRETED = "triton.runtime.interpreter:InterpretedFunction"
@@ -40,17 +41,14 @@ class Triton:
         self._declared = declared
         self._meter = OperatorMeter(context.meters, context.masks)
 
-    def install(self, patches: Patches) -> None:
-        for cls in loaded_types(*_LAUNCHERS):
-            patches.wrap(cls, "run", self._on_launch)
+    def install(self, patches: PatchTable) -> None:
+        patches.apply(*(Patch(f"{cls}.run", self._on_launch) for cls in _LAUNCHERS))
 
     def _on_launch(
         self, original: Callable[..., object], launched: object, /, *args: object, **kwargs: object
     ) -> object:
         __tracebackhide__ = True
         meters = self._meters
-        if not meters.activity.is_on:
-            return original(launched, *args, **kwargs)
         kernel: Any = targets.innermost_kernel(launched)
         tensors, frame = tensors_in((args, kwargs)), meters.ownership.here()
         is_interpreted = isinstance(kernel, loaded_types(_INTERPRETED))
@@ -63,7 +61,9 @@ class Triton:
             source = inspect.getsource(kernel.fn) if is_interpreted else kernel.src
             named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
             written = tensors_in([named[name] for name in written_names(source) & named.keys()])
-        is_derived = self._meter.read(tensors, frame)
+        reads = self._meter.read(tensors, frame)
+        meters.recorder.write(DATAFLOW, frame.node, frame.phase, reads, repeats=0)
+        is_derived = any_derived(reads)
         for part in (part for tensor in written for part in stored_tensors(tensor)):
             self._write(part, is_derived, runs)
         if runs:

@@ -11,9 +11,8 @@ import torch
 
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.shared.patching import Patches
-from pytest_flops.engines.torch import compat
-from pytest_flops.engines.torch.abstract.values import model_line
-from pytest_flops.engines.torch.intercept.context import Context
+from pytest_flops.engines.torch import callers, compat
+from pytest_flops.engines.torch.context import Context
 
 _FIX = 'To count it as a GPU would see it, without one, add .using(device="cuda").'
 
@@ -66,7 +65,7 @@ class MissingGpu:
         is_in_cuda = any(name.startswith("torch.cuda.") for name in modules)
         is_move = any(frame.f_code is _moving_to_gpu.__code__ for frame in frames)
         if is_move or (is_in_cuda and not compat.has_cuda()):
-            line = model_line(traceback.extract_tb(trace))
+            line = callers.failed_line(trace)
             raise FlopsError(f"The model needs a GPU, at {line}\n{_FIX}") from error
         if frames and frames[-1].f_code in self._askers:
             error.add_note(f"The model found that a tensor is not on a GPU. {_FIX}")

@@ -11,8 +11,8 @@ from typing import Self
 import torch
 
 from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.torch import callers
 from pytest_flops.engines.torch.activity import Activity
-from pytest_flops.engines.torch.intercept import callers
 
 _Function = Callable[..., object]
 

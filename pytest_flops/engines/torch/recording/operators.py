@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parameter import is_lazy
 
-from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.meters.bundle import Meters
-from pytest_flops.engines.torch.meters.storages import Backed, Storage
+from pytest_flops.engines.torch.memory.allocations import Backed, Storage
 from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.recording.meters import Meters
+from pytest_flops.engines.torch.recording.recorder import DATAFLOW
 from pytest_flops.engines.torch.rules.operations import operation_of
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Fused, Knowledge
@@ -29,26 +29,20 @@ class OperatorMeter:
         self._meters = meters
         self._known = known
         self._storages = meters.storages
-        self._activations = meters.activations
         self._recorder = meters.recorder
 
-    def read(self, tensors: list[torch.Tensor], frame: Frame) -> bool:
-        """Returns whether any of the operands comes from weights or inputs."""
+    def read(self, tensors: list[torch.Tensor], frame: Frame) -> list[Storage]:
+        """Return the storages of a call's operands, which cannot stay hidden once they are read."""
         storages: list[Storage] = []
         for tensor in tensors:
             if isinstance(tensor, Backed):
                 storages.append(tensor.backing)
             else:
                 storages += self._storages.under(tensor)
-        is_derived = False
         for storage in storages:
-            is_derived |= storage.is_derived
             if storage.block is None and not frame.hidden:
-                self._storages.reveal([storage], frame)
-        is_seen = self._activations.is_reading and not (frame.hidden or frame.aside)
-        if is_seen and not (frame.muted and compat.is_accumulating()):
-            self._activations.read(storages, frame.node)
-        return is_derived
+                self._storages.allocations.reveal([storage], frame)
+        return storages
 
     def note_host_read(
         self, operator: Operator, frame: Frame, args: Sequence[object], kwargs: dict[str, object]
@@ -61,8 +55,8 @@ class OperatorMeter:
             read = read[1:]
         elif kwargs.get("output_size") is not None:
             read = []
-        if any(storage.is_awaited for storage in self._storages.under(read)):
-            self._recorder.record_host_sync(frame)
+        if awaited := [storage for storage in self._storages.under(read) if storage.is_awaited]:
+            self._recorder.record_host_sync(frame, awaited)
 
     def charge(
         self,
@@ -71,30 +65,35 @@ class OperatorMeter:
         args: Sequence[object],
         kwargs: dict[str, object],
         result: object,
+        reads: Sequence[Storage] = (),
+        writes: Sequence[Storage] = (),
     ) -> Operation | None:
-        """Ask the operator's rule. Returns the record, if one says all there is to say."""
-        if frame.muted and (frame.region is None or frame.region.has_run is not False):
-            return None
-        if args and isinstance(args[0], torch.Tensor) and is_lazy(args[0]):  # it has no shape yet
+        """Record a call by its rule. Return the record if it holds for any call that is alike."""
+        is_unseen = frame.muted and (frame.region is None or frame.region.has_run is not False)
+        # A lazy parameter has no shape yet, so no rule could read it.
+        if is_unseen or (args and isinstance(args[0], torch.Tensor) and is_lazy(args[0])):
+            if is_unseen:
+                self._recorder.record(DATAFLOW, frame, reads, writes)
             return None
         tree, call = self._meters.tree, operator.call(args, kwargs, result, self._known)
-        if operator.rule is None:
-            gap = operator.gap(call, frame.node.path)
-            if gap is not None and not frame.muted:
-                tree.cannot_count(gap)
         cost = FREE if operator.rule is None else operator.rule(call)
-        if isinstance(cost, Work):
-            self._recorder.record(operation := operation_of(operator, call, cost), frame)
-            return None if operator.rule is None else operation
-        if isinstance(cost, Fused) and frame.muted:
-            self._recorder.record(operation_of(operator, call, cost.forward), frame)
-        elif isinstance(cost, Fused):
-            self._meters.fused.charge(operation_of(operator, call, cost.forward), cost, frame)
-        else:
-            whole = operation_of(operator, call, FREE)
-            self._recorder.record(whole, frame)
-            for child, work in cost.items():
+        work = cost if isinstance(cost, Work) else cost.forward if isinstance(cost, Fused) else FREE
+        operation = operation_of(operator, call, work)
+        gap = operator.gap(call, frame.node.path) if operator.rule is None else None
+        if gap is not None and not frame.muted:
+            tree.cannot_count(gap)
+            operation = dataclasses.replace(operation, name=gap.op, is_uncounted=True)
+        self._recorder.record(operation, frame, reads, writes)
+        if isinstance(cost, Fused):
+            self._meters.fused.charge_gradient_later(operation, cost, frame)
+        elif not isinstance(cost, Work):
+            for child, share in cost.items():
                 node = tree.nodes.get(join_path(frame.node.path, child)) if child else None
-                part = dataclasses.replace(whole, work=work, moved_bytes=0)
+                part = dataclasses.replace(operation, work=share, moved_bytes=0, launches=0)
                 self._recorder.record(part, dataclasses.replace(frame, node=node or frame.node))
-        return None
+        return operation if isinstance(cost, Work) and operator.rule is not None else None
+
+
+def any_derived(storages: Sequence[Storage]) -> bool:
+    """Return whether any of these storages has values that come from weights or inputs."""
+    return True in [storage.is_derived for storage in storages]

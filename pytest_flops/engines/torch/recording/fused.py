@@ -12,11 +12,11 @@ from torch.autograd.graph import Node as AutogradNode
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import bytes_of, tensors_in
-from pytest_flops.engines.torch.meters.activations import Activations
-from pytest_flops.engines.torch.meters.recorder import Recorder
-from pytest_flops.engines.torch.meters.storages import Kept, Storages
+from pytest_flops.engines.torch.memory.allocations import Kept
+from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.ownership import Frame, Ownership, Region, makes_node
-from pytest_flops.engines.torch.rules.operations import fused_gradient, fused_operation
+from pytest_flops.engines.torch.recording.recorder import DATAFLOW, Recorder
+from pytest_flops.engines.torch.rules.operations import fused_operation
 from pytest_flops.engines.torch.rules.registry import Fused, Saved
 from pytest_flops.model.operation import Operation, Phase
 from pytest_flops.model.tree import Uncounted
@@ -33,13 +33,10 @@ class _Edges(list[AutogradNode | None]):
 class FusedCalls:
     """Charges such a call's work, traffic and memory, in both passes."""
 
-    def __init__(
-        self, ownership: Ownership, recorder: Recorder, storages: Storages, activations: Activations
-    ) -> None:
+    def __init__(self, ownership: Ownership, recorder: Recorder, storages: Storages) -> None:
         self._ownership = ownership
         self._recorder = recorder
         self._storages = storages
-        self._activations = activations
         self._edges: list[_Edges] = []
 
     def run(
@@ -65,15 +62,14 @@ class FusedCalls:
         try:
             with (
                 self._ownership.changed(muted=True, hidden=cost.saved is not None, region=region),
-                self._storages.anchoring(kept),
+                self._storages.allocations.anchoring(kept),
             ):
                 result = run()
             results = tensors_in(result)
         finally:  # a recomputation stops as soon as it has what the gradient needs
             operation = fused_operation(op, operands, results, cost.forward)
-            if region.has_run is not False or outside.phase is Phase.FORWARD:
-                self._recorder.record(operation, outside)
-        self._storages.reveal(self._storages.under(results), outside)
+            is_charged = region.has_run is not False or outside.phase is Phase.FORWARD
+            self.record(operation if is_charged else None, outside, operands, results)
         is_kept = weakref.ref(kept)
         del kept
         if cost.saved is not None and (anchored := is_kept()) is not None:
@@ -88,17 +84,25 @@ class FusedCalls:
                     node.register_prehook(self._on_gradient)
         return result
 
+    def record(
+        self, operation: Operation | None, frame: Frame, operands: object, results: object
+    ) -> None:
+        """Give the results their memory, and charge the operation if there is one."""
+        storages = self._storages
+        storages.allocations.reveal(written := storages.under(results), frame)
+        if operation is not None:
+            self._recorder.record(operation, frame, storages.under(operands), written)
+
     def _keep(self, kept: Kept, saved: Saved, results: list[torch.Tensor], frame: Frame) -> None:
         kept += self._storages.under([saved.operands, [results[i] for i in saved.results]])
         if saved.extra_bytes:
-            kept.append(self._storages.new(saved.extra_bytes, frame, is_derived=True))
+            kept.append(self._storages.allocations.new(saved.extra_bytes, frame, is_derived=True))
 
     def _on_gradient(self, gradients: object) -> None:
         self._ownership.here()
 
-    def charge(self, operation: Operation, cost: Fused, frame: Frame) -> None:
-        """For an operator seen below autograd, which has just made the operator's one node."""
-        self._recorder.record(operation, frame)
+    def charge_gradient_later(self, operation: Operation, cost: Fused, frame: Frame) -> None:
+        """Expect the backward pass of an operator for which autograd has just made one node."""
         if not frame.muted and makes_node(cost.operands):
             region, now = Region(operation.name, frame, False), compat.next_sequence_number()
             self._ownership.mark(dataclasses.replace(frame, muted=True, region=region), now - 1)
@@ -125,12 +129,14 @@ class FusedCalls:
             needs = asked if nodes is None else [bool(n and compat.is_wanted(n)) for n in nodes]
             frame = dataclasses.replace(region.outside, phase=phase)
             if is_hidden:
-                self._storages.begin_fused_gradient(frame)
-                self._activations.read(kept() or (), frame.node)
-            if (work := work_for(*needs)) is not None:
+                self._storages.allocations.begin_fused_gradient(frame)
+            work, saved = work_for(*needs), (is_hidden and kept()) or ()
+            if work is not None:
                 written = sum(size for size, need in zip(sizes, needs, strict=True) if need)
-                self._recorder.record(fused_gradient(forward, written, work), frame)
-            elif if_unknown is not None:
+                self._recorder.record(forward.gradient(work, written), frame, saved)
+                return
+            self._recorder.write(DATAFLOW, frame.node, phase, saved, repeats=0)
+            if if_unknown is not None:
                 self._recorder.tree.cannot_count(if_unknown)
 
         region.on_backward = on_backward

@@ -12,10 +12,10 @@ from pytest_flops.common import nest
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.costs.cost import Cost, saved_bytes
 from pytest_flops.costs.registry import Rule
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.torch import activity
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.forms import Form, tensors_in
-from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.isolation.substitutes import dtype_of
 from pytest_flops.engines.torch.ownership import makes_node
 from pytest_flops.engines.torch.rules.registry import Fused, Saved
@@ -39,10 +39,12 @@ class Declared:
         self.operators = context.rules.operators()
         self._running: list[Rule] = []
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: PatchTable) -> None:
         patches.enter_context(self._context.rules.in_force())
         for rule in self._context.rules.functions():
-            patches.intercept(rule.target, functools.partial(self._on_function, rule))
+            patches.intercept(
+                rule.target, patches.guarded(functools.partial(self._on_function, rule))
+            )
 
     def for_operator(self, name: str) -> Rule | None:
         """None also while the operator's own code runs under that rule."""
@@ -52,8 +54,6 @@ class Declared:
     def _on_function(
         self, rule: Rule, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
-        if not self._meters.activity.is_on:
-            return original(*args, **kwargs)
         return self.call(rule, original, args, kwargs)
 
     def ask(

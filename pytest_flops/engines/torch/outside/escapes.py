@@ -22,13 +22,11 @@ from torch.autograd import Function
 
 from pytest_flops.common import nest
 from pytest_flops.common.loaded import loaded_types
-from pytest_flops.engines.shared.patching import Patches
-from pytest_flops.engines.torch import activity, compat
+from pytest_flops.engines.torch import activity, callers, compat
 from pytest_flops.engines.torch.abstract.values import is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
+from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.intercept import callers
-from pytest_flops.engines.torch.intercept.context import Context
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.model.tree import Uncounted
@@ -71,14 +69,11 @@ class Escapes:
         self._sizes: set[int] = set()  # that a result computed from what left is likely to have
         self._has_lists = self._has_values = False
 
-    def install(self, patches: Patches) -> None:
-        patches.wrap(torch.UntypedStorage, "data_ptr", self._on_storage_address)
-
-    def _on_storage_address(
+    def on_storage_address(
         self, original: Callable[[torch.UntypedStorage], int], memory: torch.UntypedStorage
     ) -> int:
-        storage = self._storages.known_as(memory) if self._meters.activity.is_on else None
-        if self._meters.activity.is_on and callers.is_models(callers.caller()):
+        storage = self._storages.real.storage_at(memory)
+        if callers.is_models(callers.caller()):
             if storage is not None and storage.stale is not None:
                 self._context.values.require("data_ptr()", storage.stale)
             with activity.paused():
@@ -227,7 +222,11 @@ class Escapes:
             if is_read or is_literal:
                 self._check(loan)
             return
-        if self._latest is None or not self._has_values or self._storages.known(tensor) is not None:
+        if (
+            self._latest is None
+            or not self._has_values
+            or self._storages.real.storage_of(tensor) is not None
+        ):
             return
         is_foreign = not tensor.untyped_storage().resizable()
         is_like = tensor.numel() in self._sizes or tensor.numel() > _LONGEST_LITERAL
@@ -258,7 +257,7 @@ class Escapes:
         # Without derived values it is bookkeeping, such as a step counter.
         if loan.is_derived or self._latest is not None:
             self._meters.tree.cannot_count(loan.item)
-            if (storage := self._storages.known_as(memory)) is not None:
+            if (storage := self._storages.real.storage_at(memory)) is not None:
                 storage.is_derived = True
 
     def on_output(self, output: object) -> None:

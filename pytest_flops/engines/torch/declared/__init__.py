@@ -1,0 +1,1 @@
+"""Calls whose cost the user has declared."""

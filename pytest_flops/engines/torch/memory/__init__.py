@@ -1,0 +1,1 @@
+"""The memory behind tensors, which becomes the blocks of the trace."""

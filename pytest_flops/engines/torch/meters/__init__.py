@@ -1,1 +1,0 @@
-"""What feeds the shared meters from PyTorch: operations, storages and saved activations."""

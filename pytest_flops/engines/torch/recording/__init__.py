@@ -1,0 +1,1 @@
+"""Writing what PyTorch runs to the trace."""
