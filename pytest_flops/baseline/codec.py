@@ -15,6 +15,8 @@ from pytest_flops.common.errors import FlopsError
 from pytest_flops.common.text import natural
 
 LARGEST_FILE = 64 << 20
+# A short label such as `layers.{0..999999}` stands for many modules, and each takes memory.
+LARGEST_UNFOLDED = 256 << 20
 RESTORE = (
     "Restore it from version control, or delete it and record it anew with "
     "pytest --flops-update-baseline."
@@ -35,6 +37,7 @@ class Baseline:
     entries: Entries = field(default_factory=dict)
     problem: str = ""  # what a merge did to the file, to follow its name in a sentence
     disputed: frozenset[Key] = frozenset()  # only a new count can settle these
+    size: int = field(default=0, compare=False)  # The unfolded entries take about so many bytes.
 
     @property
     def needs_repair(self) -> bool:
@@ -44,16 +47,17 @@ class Baseline:
         return {*self.entries, *self.disputed}
 
 
-def too_large() -> UnreadableBaseline:
+def _too_large(problem: str) -> UnreadableBaseline:
     return UnreadableBaseline(
-        f"it is over the limit of {LARGEST_FILE >> 20} MiB",
+        problem,
         f"Record fewer modules with flops_budget(depth=...), or split the test file. {RESTORE}",
     )
 
 
-def decode(content: bytes) -> Baseline:
+def decode(content: bytes, taken: int = 0) -> Baseline:
+    """Read a file's bytes. Other files that are held with it have `taken` bytes of the limit."""
     if len(content) > LARGEST_FILE:
-        raise too_large()
+        raise _too_large(f"it is over the limit of {LARGEST_FILE >> 20} MiB")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -63,7 +67,7 @@ def decode(content: bytes) -> Baseline:
     except ValueError as error:
         raise UnreadableBaseline(str(error)) from None
     try:
-        found = [_read(side, is_merged=sides is not None) for side in sides or [text]]
+        found = [_read(side, taken, is_merged=sides is not None) for side in sides or [text]]
     except UnreadableBaseline as error:
         if sides is not None:
             error.args = (f"on one side of its merge conflict, {error}",)
@@ -73,9 +77,8 @@ def decode(content: bytes) -> Baseline:
         versions[key].append(entry)
     agreed = {key: entry for key, seen in versions.items() if (entry := _agreed(seen))}
     problem = "repeats a key, as a merge can leave it" if found[0].has_repeats else ""
-    return Baseline(
-        agreed, "has a merge conflict" if sides else problem, frozenset(versions.keys() - agreed)
-    )
+    disputed, size = frozenset(versions.keys() - agreed), sum(side.size for side in found)
+    return Baseline(agreed, "has a merge conflict" if sides else problem, disputed, size)
 
 
 def _agreed(versions: list[Entry | None]) -> Entry | None:
@@ -96,6 +99,7 @@ class _Side:
 
     entries: list[tuple[Key, Entry | None]] = field(default_factory=list)
     has_repeats: bool = False
+    size: int = 0
 
     def as_object(self, pairs: list[tuple[str, object]]) -> dict[str, object]:
         members = dict(pairs)
@@ -105,7 +109,7 @@ class _Side:
         return _Repeating(pairs)
 
 
-def _read(text: str, is_merged: bool) -> _Side:
+def _read(text: str, taken: int, is_merged: bool) -> _Side:
     side = _Side()
     try:
         data = json.loads(text, object_pairs_hook=side.as_object)
@@ -118,7 +122,15 @@ def _read(text: str, is_merged: bool) -> _Side:
         raise UnreadableBaseline("it holds a number of thousands of digits") from None
     try:
         version = _format_of(data)
-        for key, entry_data, place in _measurements(data["tests"]):
+        measurements = list(_measurements(data["tests"]))
+        side.size = sum(schema.size_of(entry_data, version) for _, entry_data, _ in measurements)
+        if taken + side.size > LARGEST_UNFOLDED:
+            others = ", with those of the files before it," if side.size <= LARGEST_UNFOLDED else ""
+            raise _too_large(
+                f"its labels{others} stand for too many modules, which would unfold past the "
+                f"limit of {LARGEST_UNFOLDED >> 20} MiB"
+            )
+        for key, entry_data, place in measurements:
             try:
                 entry = schema.read_entry(entry_data, place, version)
             except schema.Misshapen as error:
@@ -169,7 +181,9 @@ def encode(entries: Entries) -> bytes:
     tests: dict[str, dict[str, object]] = {}
     for key in in_order(entries):
         tests.setdefault(key.test, {})[key.name] = schema.entry_data(entries[key])
-    text = _indented({"format": FORMAT, "tests": tests}, level=0) + "\n"
+    text = (
+        _indented({"format": schema.format_for(entries.values()), "tests": tests}, level=0) + "\n"
+    )
     return text.encode("utf-8", "backslashreplace")  # a lone surrogate becomes its JSON escape
 
 

@@ -8,17 +8,25 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pytest_flops.baseline.figures import ALWAYS_RECORDED, RECORDED, WHOLE_MODEL_ONLY, public_name
-from pytest_flops.baseline.routing import Routing
+from pytest_flops.baseline.figures import (
+    ALWAYS_RECORDED,
+    RECORDED,
+    UNCOUNTED,
+    WHOLE_MODEL_ONLY,
+    public_name,
+)
+from pytest_flops.baseline.routing import Routing, checksum
 from pytest_flops.common.folding import folded
 from pytest_flops.costs.formulas import RULES_VERSION
-from pytest_flops.model.quantities import PASSES, quantity_of
+from pytest_flops.devices import Device
+from pytest_flops.model.quantities import PASSES, QUANTITIES, quantity_of
 from pytest_flops.model.tree import Tree, parent_path, path_depth, unnumbered
 
 # An entry with more modules and more lines than these sums the repeats that do not fold.
 _MANY_MODULES = 1000
 _MANY_LINES = 140
 _FEW_LINES = 8  # repeats that fold into this many lines are never summed
+_RULES_WITH_UNCOUNTED = 3  # Earlier versions of the counting rules left uncounted calls unrecorded.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +68,9 @@ class Entry:
     unknown: frozenset[str] = frozenset()  # those that were tracked, and could not be known
     input_dtypes: tuple[str, ...] | None = None
     routing: Routing | None = None
+    device: str | None = None  # This is the named device, with the figures that the user changed.
+    # This checksum of the device's constants tells whether two entries' times can be compared.
+    estimate: str | None = None
 
     @classmethod
     def of(
@@ -69,7 +80,12 @@ class Entry:
             name
             for name in RECORDED
             if track is None or name in ALWAYS_RECORDED or public_name(name) in track
+            if tree.device is not None or not QUANTITIES[name].needs_device
         }
+        # Uncounted calls stand in for FLOPs, so they are recorded whatever the marker tracks.
+        tracked = (
+            tracked | UNCOUNTED if "uncounted_calls" in tree.root.whole else tracked - UNCOUNTED
+        )
         known = frozenset(filter(tree.is_known, tracked))
         root = Line(tree.root.kind, _among(tree.root.whole, known))
         in_modules = known - WHOLE_MODEL_ONLY
@@ -90,6 +106,8 @@ class Entry:
             unknown=frozenset(tracked - known),
             input_dtypes=tuple(spec.dtype for spec in tree.arguments),
             routing=Routing.of(tree),
+            device=tree.device and _spelt(tree.device),
+            estimate=tree.device and checksum([str(RULES_VERSION), repr(vars(tree.device))]),
         ).down_to(depth)
         return entry.summed(_too_varied(entry.modules))
 
@@ -105,6 +123,12 @@ class Entry:
     def is_from_format_1(self) -> bool:
         """Such an entry stays as it is when other tests move its file to a newer format."""
         return self.input_dtypes is None
+
+    @property
+    def comparable(self) -> frozenset[str]:
+        """These are the known quantities, and those that the entry omits because they are 0."""
+        is_recent = self.rules >= _RULES_WITH_UNCOUNTED and not self.is_from_format_1
+        return self.known | UNCOUNTED if is_recent else self.known
 
     @functools.cached_property
     def summed_patterns(self) -> frozenset[str]:
@@ -138,8 +162,8 @@ class Entry:
 
     def narrowed(self, known: frozenset[str]) -> Entry:
         """This entry with these of its quantities alone."""
-        if known == self.known:
-            return self
+        if known >= self.known:
+            return replace(self, known=known)
         modules = {
             path: replace(line, figures=figures)
             for path, line in self.modules.items()
@@ -164,6 +188,10 @@ class Entry:
                 figures.update(modules.pop(path).figures)
             modules[pattern] = Line(kind, dict(figures), len(paths))
         return replace(self, modules=modules)
+
+
+def _spelt(device: Device) -> str:
+    return ", ".join([device.name, *(f"{name}={n}" for name, n in device.changes.items())])
 
 
 def folded_lines(modules: Mapping[str, Line]) -> dict[str, Line]:

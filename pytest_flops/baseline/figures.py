@@ -35,12 +35,17 @@ RECORDED = (
 WHOLE_MODEL_ONLY = frozenset(
     {"params", *(name for name in RECORDED if QUANTITIES[name].combination is Combination.PEAK)}
 )
+# An entry has these only if the count met an operation whose cost is unknown.
+UNCOUNTED = frozenset({"uncounted_calls", "uncounted_bytes"})
+# These rest on the fitted constants of a device, and `slowdowns` only explains `seconds`.
+ESTIMATED = frozenset({"seconds", "slowdowns"})
 _WITH_OTHER_WORK = {matmul: name for name, matmul in MATMUL_OF.items()}
 
 
 def public_name(name: str) -> str:
-    """What the marker calls a figure: `recompute` for `matmul_recompute`."""
-    return _WITH_OTHER_WORK.get(name, name).partition(".")[0]
+    """Return the marker's name for a figure, such as `recompute` for `matmul_recompute`."""
+    family = _WITH_OTHER_WORK.get(name, name).partition(".")[0]
+    return "seconds" if family in ESTIMATED else family
 
 
 def is_matmul_part(name: str) -> bool:

@@ -41,13 +41,13 @@ def since(ref: str, folder: Path) -> History:
     }
     before, after = _baselines(old, left_out), _baselines(new, left_out)
     skipped = tuple(f"{path}/" for path in {*unreadable, *left_out})
-    files = []
+    files, reader = [], _Reader()
     for path in sorted(before.keys() | after.keys()):
         if f"{path}/".startswith(skipped):
             continue
         was, now = (
-            _read(old, before.get(path), f"{path} at {ref}"),
-            _read(new, after.get(path), path),
+            reader.read(old, before.get(path), f"{path} at {ref}"),
+            reader.read(new, after.get(path), path),
         )
         # A conflict that was committed must not stand in the way of the change that repairs it.
         if now.needs_repair:
@@ -93,8 +93,20 @@ def _behind_link(files: git.Files, link: str, left_out: dict[str, str]) -> list[
     return [f"{link}/{name}" for folder, name in inside if (folder or ".") == real]
 
 
-def _read(files: git.Files, path: str | None, label: str) -> Baseline:
-    try:
-        return Baseline() if path is None else codec.decode(files.read(path))
-    except (UnreadableBaseline, OSError) as error:
-        raise FlopsError(f"{label} cannot be read: {error}") from None
+class _Reader:
+    """Decodes all the files of a comparison, which share one limit on their unfolded size."""
+
+    def __init__(self) -> None:
+        self._decoded: dict[bytes, Baseline] = {}  # Most files are the same at both commits.
+        self._taken = 0
+
+    def read(self, files: git.Files, path: str | None, label: str) -> Baseline:
+        if path is None:
+            return Baseline()
+        try:
+            if (content := files.read(path)) not in self._decoded:
+                self._decoded[content] = codec.decode(content, self._taken)
+                self._taken += self._decoded[content].size
+        except (UnreadableBaseline, OSError) as error:
+            raise FlopsError(f"{label} cannot be read: {error}") from None
+        return self._decoded[content]

@@ -15,12 +15,14 @@ _WRAPPED = frozenset({"module", "_checkpoint_wrapped_module", "_fsdp_wrapped_mod
 
 def in_current_terms(entry: Entry, tree: Tree) -> Entry:
     """The entry as it would be recorded today, as far as this count of its model can tell."""
-    if not entry.is_from_format_1:
-        return entry
     with_state = tree.arguments_with_state
-    if with_state is not None and entry.inputs == tuple(spec.shape for spec in with_state):
-        entry = replace(entry, inputs=tuple(tuple(map(int, spec.shape)) for spec in tree.arguments))
-    return _respelled(entry, tree.aliases.get) if tree.aliases else entry
+    if with_state is not None and Counter(entry.inputs) == Counter(one.shape for one in with_state):
+        shapes = tuple(tuple(map(int, spec.shape)) for spec in tree.arguments)
+        dtypes = entry.input_dtypes and tuple(spec.dtype for spec in tree.arguments)
+        entry = replace(entry, inputs=shapes, input_dtypes=dtypes)
+    if entry.is_from_format_1 and tree.aliases:
+        return _respelled(entry, tree.aliases.get)
+    return entry
 
 
 def without_wrappers(entry: Entry, other: Entry) -> Entry:

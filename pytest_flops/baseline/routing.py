@@ -36,9 +36,9 @@ class Routing(NamedTuple):
                     operations.add(f"{pattern} {phase.name} {operation.name} {dtypes}")
                 if phase is Phase.FORWARD and operation.work.matmul:
                     sizes[path, int(operation.work.matmul)] += repeats
-        return cls(_checksum(operations), _checksum(map(str, sizes.items())))
+        return cls(checksum(operations), checksum(map(str, sizes.items())))
 
 
-def _checksum(lines: Iterable[str]) -> str:
+def checksum(lines: Iterable[str]) -> str:
     text = "\n".join(sorted(lines))
     return f"{zlib.crc32(text.encode('utf-8', 'backslashreplace')):08x}"

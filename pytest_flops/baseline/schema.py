@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_flops.baseline.entry import Entry, Line, folded_lines
-from pytest_flops.baseline.figures import ALWAYS_RECORDED, PASS_FIGURES, PROGRAM_OF, RECORDED
+from pytest_flops.baseline.figures import (
+    ALWAYS_RECORDED,
+    PASS_FIGURES,
+    PROGRAM_OF,
+    RECORDED,
+    UNCOUNTED,
+)
 from pytest_flops.baseline.routing import Routing
 from pytest_flops.common.checks import FLAG, Check, is_count, is_mapping_of, optional
-from pytest_flops.common.folding import unfolded
+from pytest_flops.common.folding import unfolded, unfolded_size
 from pytest_flops.common.text import natural
 from pytest_flops.model.quantities import QUANTITIES, quantity_of
 
-FORMAT = 2
-MOST_MODULES = 2_000_000  # in one entry, once its labels are unfolded
+FORMAT = 3
 _LARGEST = 10**60
+_MODULE_BYTES = 100  # Python takes about this much for each module of an entry, beside its path.
 _FLAT = [name for name in RECORDED if name not in PASS_FIGURES]
 # An entry lists its figures with the flat ones first, and those that have parts after them.
 _WHOLE_MODEL = sorted(_FLAT, key=lambda name: "." in name or QUANTITIES[name].is_split)
@@ -32,6 +39,11 @@ class RepeatedModule(Misshapen):
     """Two lines of an entry stand for one module, as a merge can leave them."""
 
 
+def format_for(entries: Iterable[Entry]) -> int:
+    """Return the oldest format that can hold these entries, so that older releases read it too."""
+    return 3 if any(entry.device or entry.known & UNCOUNTED for entry in entries) else 2
+
+
 def entry_data(entry: Entry, fold: bool = True) -> dict[str, object]:
     lines = folded_lines(entry.modules) if fold else entry.modules
     tracked = [name for name in _WHOLE_MODEL if name in entry.known or name in entry.unknown]
@@ -40,8 +52,10 @@ def entry_data(entry: Entry, fold: bool = True) -> dict[str, object]:
         "inputs": [list(shape) for shape in entry.inputs],
         **({} if dtypes is None else {"input_dtypes": list(dtypes)}),
         "training": entry.training,
+        **({} if entry.device is None else {"device": entry.device}),
         **_nested(entry, entry.root, tracked),
         "rules": entry.rules,
+        **({} if entry.estimate is None else {"estimate": entry.estimate}),
         "libraries": dict(sorted(entry.libraries.items())),
         "reads_values": entry.reads_values,
         **({} if routing is None else {"routing": routing._asdict()}),
@@ -89,8 +103,16 @@ def _nested(entry: Entry, line: Line, names: Iterable[str]) -> dict[str, object]
     return data
 
 
+def size_of(data: object, version: int) -> int:
+    """Estimate the bytes that an entry takes once its labels are unfolded, without doing so."""
+    labels = data.get("modules") if isinstance(data, dict) else None
+    if version == 1 or not isinstance(labels, dict):
+        return 0
+    return sum(paths * (_MODULE_BYTES + length) for paths, length in map(unfolded_size, labels))
+
+
 def read_entry(data: object, place: str = "the entry", version: int = FORMAT) -> Entry:
-    fields = checked(data, _ENTRY, place, _ENTRY_SINCE_2 if version > 1 else {})
+    fields = checked(data, _ENTRY, place, _OPTIONAL_IN_ENTRY[version])
     if "" not in fields["modules"]:
         raise Misshapen(f'{place} > modules lacks the whole model\'s line, whose key is ""')
     root = checked(fields["modules"][""], _LINE, f"{place} > modules > ''")
@@ -100,12 +122,12 @@ def read_entry(data: object, place: str = "the entry", version: int = FORMAT) ->
     counted = set()
     for label, line_data in fields["modules"].items():
         where = f"{place} > modules > {label!r:.200}"
-        line = checked(line_data, _LINE, where, _LINE_SINCE_2 if version > 1 else {})
+        line = checked(line_data, _LINE, where, _OPTIONAL_IN_LINE[version])
         counted |= {line[name] is None for name in PASS_FIGURES if QUANTITIES[name].needs_backward}
         if label:
-            paths = _paths(label, MOST_MODULES - len(modules), where) if version > 1 else [label]
+            paths = _paths(label, where) if version > 1 else [label]
             expected = len(modules) + len(paths)
-            modules.update(dict.fromkeys(paths, _line(line, known)))
+            modules.update(zip(paths, itertools.repeat(_line(line, known))))
             if len(modules) < expected:
                 raise RepeatedModule(f"{where} stands for a module that has another line")
     if len(counted) > 1:
@@ -122,12 +144,14 @@ def read_entry(data: object, place: str = "the entry", version: int = FORMAT) ->
         unknown=frozenset(name for name, figure in whole.items() if figure is None),
         input_dtypes=tuple(fields["input_dtypes"]) if "input_dtypes" in fields else None,
         routing=Routing(**fields["routing"]) if "routing" in fields else None,
+        device=fields.get("device"),
+        estimate=fields.get("estimate"),
     )
 
 
-def _paths(label: str, most: int, place: str) -> list[str]:
+def _paths(label: str, place: str) -> list[str]:
     try:
-        return unfolded(label, most)
+        return unfolded(label)
     except ValueError as error:
         raise Misshapen(f"{place} {error}") from None
 
@@ -210,7 +234,14 @@ _TEXT = Check(lambda value: isinstance(value, str), "a string")
 _WHOLE = Check(_is_whole, "a whole number of 0 or more")
 _WHOLE_OR_NULL = Check(optional(_WHOLE).is_valid, "a whole number or null")
 _FIGURES = {family: _figure_check(family) for family in (QUANTITIES[n].family for n in RECORDED)}
-_FIGURES_SINCE_2 = {key: check for key, check in _FIGURES.items() if key not in ALWAYS_RECORDED}
+_FIGURES_SINCE_3 = {
+    name: _FIGURES[name] for name in RECORDED if name in UNCOUNTED or QUANTITIES[name].needs_device
+}
+_FIGURES_SINCE_2 = {
+    key: check
+    for key, check in _FIGURES.items()
+    if key not in (*ALWAYS_RECORDED, *_FIGURES_SINCE_3)
+}
 _LINE = {"class": _TEXT, **{name: _FIGURES[name] for name in PASS_FIGURES}}
 _LINE_SINCE_2 = {"sum_of": _WHOLE, **_FIGURES_SINCE_2}
 _ENTRY = {
@@ -234,4 +265,11 @@ _ENTRY_SINCE_2 = {
         f"an object with the checksums {' and '.join(Routing._fields)}",
     ),
     **_FIGURES_SINCE_2,
+}
+# These are the keys that may stand beside the required ones, by the file's format.
+_OPTIONAL_IN_LINE = {1: {}, 2: _LINE_SINCE_2, 3: _LINE_SINCE_2 | _FIGURES_SINCE_3}
+_OPTIONAL_IN_ENTRY = {
+    1: {},
+    2: _ENTRY_SINCE_2,
+    3: {**_ENTRY_SINCE_2, **_FIGURES_SINCE_3, "device": _TEXT, "estimate": _TEXT},
 }

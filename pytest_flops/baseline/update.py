@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_flops.baseline import store
@@ -32,6 +32,12 @@ def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
         if unsettled := baseline.disputed - recorded.keys() - set(dead):
             return Update(unsettled=set(unsettled))
         known = baseline.keys()
+        # New counting rules that moved no figure are no reason to rewrite a user's file.
+        recorded = recorded | {
+            key: entry
+            for key, entry in baseline.entries.items()
+            if key in recorded and replace(recorded[key], rules=entry.rules) == entry
+        }
         update = Update(
             added=len(recorded.keys() - known),
             changed={

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -56,29 +56,33 @@ def _runs(numbers: list[str]) -> str:
     return ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else run[0] for run in runs)
 
 
-def unfolded(label: str, most: int) -> list[str]:
-    """The paths that a label stands for. More than `most` of them are a ValueError."""
-    pieces = _BRACES.split(label)
-    runs = {
-        index: [_run(text) for text in piece[1:-1].split(",")]
-        for index, piece in enumerate(pieces)
-        if index % 2 and piece not in ("{{", "}}")
-    }
-    if math.prod(sum(len(numbers) for numbers, _ in found) for found in runs.values()) > most:
-        raise ValueError("stands for too many modules")
-    choices = [
-        [str(number).zfill(width) for numbers, width in runs[index] for number in numbers]
-        if index in runs
-        else [piece[0] if index % 2 else piece]
-        for index, piece in enumerate(pieces)
-    ]
+def unfolded(label: str) -> list[str]:
+    """Return the paths that a label stands for. `unfolded_size` tells how much that would be."""
+    choices = []
+    for index, piece in enumerate(_BRACES.split(label)):
+        runs = _runs_in(piece) if index % 2 else []
+        if not all(numbers for numbers, _ in runs):
+            raise ValueError(f"has a run in {piece:.200} that goes backwards")
+        spelt = [str(number).zfill(width) for numbers, width in runs for number in numbers]
+        choices.append(spelt or [piece[0] if index % 2 else piece])
     return list(map("".join, itertools.product(*choices)))
 
 
-def _run(text: str) -> tuple[range, int]:
-    """The numbers of `08..11`, and their width."""
-    first, _, last = text.partition("..")
-    numbers = range(int(first), int(last or first) + 1)
-    if not numbers:
-        raise ValueError(f"has the run {text}, which goes backwards")
-    return numbers, len(first)
+def unfolded_size(label: str) -> tuple[int, int]:
+    """Return how many paths a label stands for, and the most characters that one of them has."""
+    paths, length = 1, 0
+    for index, piece in enumerate(_BRACES.split(label)):
+        if index % 2 and (runs := _runs_in(piece)):
+            paths = min(paths * sum(len(numbers) or 1 for numbers, _ in runs), sys.maxsize)
+            length += max(max(width, len(str(numbers.stop - 1))) for numbers, width in runs)
+        else:
+            length += len(piece)
+    return paths, length
+
+
+def _runs_in(braces: str) -> list[tuple[range, int]]:
+    """Return the numbers and the width of each run in `{08..11,14}`. A doubled brace has none."""
+    if braces in ("{{", "}}"):
+        return []
+    ends = (text.partition("..") for text in braces[1:-1].split(","))
+    return [(range(int(first), int(last or first) + 1), len(first)) for first, _, last in ends]

@@ -48,7 +48,8 @@ class ModuleChange(NamedTuple):
 def aligned(before: Entry, after: Entry) -> tuple[Entry, Entry]:
     """Both entries with the paths, the depth and the quantities that they can be compared by."""
     before = without_wrappers(before, after)
-    known, patterns = before.known & after.known, before.summed_patterns | after.summed_patterns
+    known = before.comparable & after.comparable
+    patterns = before.summed_patterns | after.summed_patterns
     return (
         before.down_to(after.depth).narrowed(known).summed(patterns),
         after.down_to(before.depth).narrowed(known).summed(patterns),
@@ -134,7 +135,7 @@ def change_table(rows: Sequence[ModuleChange], heading: str = "module") -> list[
 def largest_shares(tree: Tree, name: str) -> list[str]:
     """Where most of a count's figure comes from."""
     if quantity_of(name).combination is Combination.PEAK:
-        return peak_lines(tree)
+        return peak_lines(tree) if name in ("peak_bytes", "reserved_bytes") else []
     figures = _own_figures(tree, name)
     parents, whole = _parents(tree.nodes), sum(figures.values())
     rows = [

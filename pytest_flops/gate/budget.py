@@ -7,27 +7,37 @@ import numbers
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 from pytest_flops.baseline.figures import MATMUL_OF, PUBLIC_NAMES
 from pytest_flops.common.checks import COUNT, FLAG, Check, is_mapping_of, one_of, unusable
 from pytest_flops.common.errors import ArgumentError, reject_unknown
-from pytest_flops.gate.amounts import Amount, parse_amount, parse_tolerance
+from pytest_flops.gate.amounts import Amount, parse_amount
+from pytest_flops.gate.tolerances import Tolerances, parse_tolerances
 from pytest_flops.model.quantities import (
+    ATTENTION_KERNELS,
+    BOUNDS,
     COLLECTIVE_KINDS,
     FLOP_FIGURES,
     QUANTITIES,
     Combination,
-    Unit,
     quantity_of,
 )
 from pytest_flops.model.spec import dtype_name
 
 Ceilings = Mapping[str, Amount]  # by the name of a figure
 
-_DTYPE = re.compile(r"bool|bfloat16|(?:float|u?int|complex)(?:1|2|4|6|8|16|32|64|128)(?:_\w+)?")
-_SCALABLE = [name for name in PUBLIC_NAMES if name in QUANTITIES and not name.startswith("matmul")]
+_DTYPE = re.compile(
+    r"bool|tf32|bfloat16|(?:float|u?int|complex)(?:1|2|4|6|8|16|32|64|128)(?:_\w+)?"
+)
+_PARTS = {
+    "collectives": COLLECTIVE_KINDS,
+    "attention_kernels": ATTENTION_KERNELS,
+    "seconds": BOUNDS,
+}
+# Time and the allocator's rounding follow no polynomial, and products have their own switch.
+_UNSCALABLE = ("matmul_by_dtype", "seconds", "reserved_bytes")
+_SCALABLE = [name for name in PUBLIC_NAMES if name in QUANTITIES and name not in _UNSCALABLE]
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,8 @@ class Budget:
 
     ceilings: Ceilings = field(default_factory=dict)
     modules: Mapping[str, Ceilings] = field(default_factory=dict)  # by pattern
-    tolerance: Fraction = Fraction(1, 100)
+    fits: bool = False  # The step must fit the memory of its named device.
+    tolerance: Tolerances = field(default_factory=dict)
     metric: str = "all"
     baseline: bool = True
     depth: int | None = None
@@ -45,8 +56,12 @@ class Budget:
     max_order: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by dim
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Budget:
-        """From what `parse_marker` and `parse_field` give, where None is a lifted limit."""
+    def of(cls, *layers: Mapping[str, Any]) -> Budget:
+        """Merge parsed ini keys and markers, the closest last. A None in them lifts a limit."""
+        fields: dict[str, Any] = {}
+        for layer in layers:  # A tolerance for one quantity leaves those of the others in place.
+            tolerance = {**fields.get("tolerance", {}), **layer.get("tolerance", {})}
+            fields |= {**layer, "tolerance": tolerance}
         given = {key: value for key, value in fields.items() if value is not None}
         ceilings = {}
         for name in PUBLIC_NAMES:
@@ -113,9 +128,11 @@ def _part(name: str, part: object, label: str) -> str:
     """A misspelt part would always be 0, and so a ceiling on it could never fail."""
     if name not in QUANTITIES:
         return str(part)
-    if QUANTITIES[name].unit is Unit.CALLS:
-        reject_unknown([str(part)], COLLECTIVE_KINDS, f"a kind of {label}")
+    if name in _PARTS:
+        reject_unknown([str(part)], _PARTS[name], f"a kind of {label}")
         return str(part)
+    if name != "matmul_by_dtype":
+        raise ArgumentError(f"{label} takes one amount, for all uncounted operations together.")
     if not _DTYPE.fullmatch(dtype := dtype_name(part)):
         raise ArgumentError(
             f"{part!r} in {label} is not a dtype. Give its full name, such as 'float32', "
@@ -193,13 +210,14 @@ def _as_given(check: Check) -> Callable[[object, str], object]:
 
 
 _SETTINGS: dict[str, Callable[[object, str], object]] = {
-    "tolerance": parse_tolerance,
+    "tolerance": parse_tolerances,
     "metric": _as_given(one_of("all", "matmul")),
     "baseline": _as_given(FLAG),
 }
 _PARSERS: dict[str, Callable[[object, str], object]] = {
     **{name: functools.partial(_ceilings, name) for name in PUBLIC_NAMES},
     "modules": _modules,
+    "fits": _as_given(FLAG),
     **_SETTINGS,
     "depth": _as_given(COUNT),
     "track": _tracked,

@@ -1,55 +1,98 @@
-"""Why figures grew, where the way in which they moved together shows it.
+"""Why figures grew, where the figures or the operations show it.
 
-This is the one place in the gate that knows what particular quantities mean.
+A rule yields a `Cause` only if it has evidence. Without any, a failure lists the figures that grew
+and the modules behind them, and blames nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
 
-from pytest_flops.baseline.figures import MATMUL_OF, PROGRAM_OF, public_name
+from pytest_flops.baseline.figures import PROGRAM_OF, public_name
+from pytest_flops.common.text import rounded_bytes
+from pytest_flops.gate import suspects
 from pytest_flops.gate.attribution import ancestors, named
-from pytest_flops.gate.difference import Difference, changed_dtypes, upgrades
-from pytest_flops.gate.findings import Level
-from pytest_flops.model.quantities import Combination, Unit, flops_name, quantity_of
+from pytest_flops.gate.difference import Difference, changed_dtypes
+from pytest_flops.gate.findings import Cause
+from pytest_flops.model.operation import Operation, Phase
+from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import value_bits
+from pytest_flops.model.tree import Tree, unnumbered
+
+_Rule = Callable[[Difference, Tree], Iterator[Cause]]
+_SAME_PRODUCTS = {
+    "activation_bytes": "the same products keep more for the backward pass",
+    "moved_bytes": "the same products come with more memory traffic",
+}
 
 
-class Cause(NamedTuple):
-    """A sentence that says what happened, with the quantity that shows where."""
-
-    text: str
-    quantity: str
-    is_guess: bool = False  # then the operations in those modules help to settle it
-
-
-class Excuse(NamedTuple):
-    """Why a figure may have grown although the model is no worse."""
-
-    text: str
-    level: Level
-
-
-def causes(difference: Difference, grown: Collection[str]) -> list[Cause]:
-    """What explains the figures that grew, the most telling first."""
+def causes(difference: Difference, tree: Tree, grown: Collection[str]) -> list[Cause]:
+    """Return what explains the figures that grew, the most telling first."""
     families = set(map(public_name, grown))
 
-    def found(rules: tuple[_Rule, ...]) -> list[Cause]:
-        matches = (cause for rule in rules for cause in rule(difference))
+    def found(*rules: _Rule) -> list[Cause]:
+        matches = (cause for rule in rules for cause in rule(difference, tree))
         return [cause for cause in matches if public_name(cause.quantity) in families]
 
-    return found(_CLEAR) or found(_LIKELY)[:1]
+    return found(*_CLEAR, _slowdowns) or found(_larger_weights, _more_memory)[:1]
 
 
-def _wider_products(difference: Difference) -> Iterator[Cause]:
-    if shift := difference.shift("matmul_by_dtype", to_wider=True):
-        wider = _wider_inputs(difference)
-        yield Cause(
-            f"products moved from {shift.source} to {shift.target}"
-            + (f", and the inputs went from {wider}" if wider else ""),
-            f"matmul_by_dtype.{shift.target}",
+def is_inexcusable(difference: Difference, tree: Tree) -> bool:
+    """Tell whether the count shows a regression that no upgrade, routing or cast brings about."""
+    rules = _lost_checkpointing, _lost_offloading, _lost_donation, _lost_fusion, _slowdowns
+    return any(cause for rule in rules for cause in rule(difference, tree))
+
+
+def _first_grown(difference: Difference, *names: str) -> str | None:
+    return next(filter(difference.grew, names), None)
+
+
+def _modules_behind(difference: Difference, name: str) -> list[str]:
+    return [path for row in difference.modules_behind(name) for path in row.paths]
+
+
+def _lost_compilation(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    was, now = difference.figures("compiled_graphs")
+    if was and not now:
+        text = "the model is no longer compiled: torch.compile was removed or disabled"
+        yield Cause(text, "compiled_graphs")
+    elif now < was and difference.grew("launches") and not difference.fell("graph_breaks"):
+        paths = _modules_behind(difference, "compiled_graphs")
+        yield Cause(f"less is compiled: {named(paths)} lost torch.compile", "launches")
+
+
+def _more_graph_breaks(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if difference.grew("graph_breaks"):
+        paths = _modules_behind(difference, "graph_breaks")
+        places = suspects.sources(suspects.records(tree, difference.after, paths), "graph_breaks")
+        where = next(iter(places)) if len(places) == 1 else f"in {named(paths)}"
+        yield Cause(f"there is a new graph break {where}", "graph_breaks")
+
+
+def _slower_attention(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if shift := difference.shift("attention_kernels", to_worse=True):
+        paths = _modules_behind(difference, name := f"attention_kernels.{shift.target}")
+        why = suspects.reasons(
+            suspects.records(tree, difference.after, paths),
+            lambda call: call.attention is not None and call.attention.name == shift.target,
         )
+        kernels = f"from the {shift.source} kernel to the slower {shift.target} kernel"
+        yield Cause(f"attention moved {kernels} in {named(paths)}{why}", name)
+
+
+def _wider_products(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if not (shift := difference.shift("matmul_by_dtype", to_worse=True)):
+        return
+    paths = _modules_behind(difference, name := f"matmul_by_dtype.{shift.target}")
+    why = suspects.reasons(
+        suspects.records(tree, difference.after, paths),
+        lambda call: call.product_dtype == shift.target and call.attention is None,
+    )
+    if wider := _wider_inputs(difference):
+        why = f", and the inputs went from {wider}"
+    elif not why and (shift.source, shift.target) == ("tf32", "float32"):
+        why = ": TF32 is no longer allowed, or the precision is now 'highest'"
+    yield Cause(f"products moved from {shift.source} to {shift.target}{why}", name)
 
 
 def _wider_inputs(difference: Difference) -> str:
@@ -57,17 +100,23 @@ def _wider_inputs(difference: Difference) -> str:
     return ", ".join(f"{was} to {now}" for was, now in changed if value_bits(now) > value_bits(was))
 
 
-def _lost_checkpointing(difference: Difference) -> Iterator[Cause]:
-    if difference.fell("recompute") and difference.grew("activation_bytes"):
+def _lost_checkpointing(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    was, now = difference.figures("recompute")
+    # Work outside products is also redone by a compiler, and varies between library versions.
+    is_compiled = any(difference.figures("compiled_graphs")) and tree.framework == "torch"
+    is_lost = difference.fell("matmul_recompute") or (
+        difference.fell("recompute") and 2 * now < was and not is_compiled
+    )
+    if is_lost and (name := _first_grown(difference, "activation_bytes", "peak_bytes")):
         yield Cause(
             f"recompute fell while activations grew: {_recomputing(difference)} lost "
             "checkpointing, or its policy saves more",
-            "activation_bytes",
+            name,
         )
 
 
 def _recomputing(difference: Difference) -> str:
-    """The outermost modules whose recomputation fell, below the containers that hold them."""
+    """Name the outermost modules whose recomputation fell, below the containers that hold them."""
     before, after = difference.before.modules, difference.after.modules
     fell = {
         path
@@ -78,7 +127,41 @@ def _recomputing(difference: Difference) -> str:
     return named([path for path in layers if layers.isdisjoint(ancestors(path))] or [""])
 
 
-def _more_recomputation(difference: Difference) -> Iterator[Cause]:
+def _lost_offloading(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    name = _first_grown(difference, "activation_bytes", "weight_bytes", "peak_bytes")
+    if name and difference.fell("host_bytes"):
+        size = rounded_bytes(-difference.growth("host_bytes"))
+        yield Cause(f"offloading was lost: {size} that the host held now stays on the device", name)
+
+
+def _lost_donation(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if tree.framework != "jax" or tree.peak is None or not difference.grew("peak_bytes"):
+        return
+    names = "forward", "weight_bytes", "activation_bytes", "moved_bytes"
+    is_same_step = difference.has("moved_bytes") and all(map(difference.is_steady, names))
+    outputs = tree.peak.by_kind[MemoryKind.OUTPUTS]
+    if is_same_step and outputs >= difference.growth("peak_bytes"):
+        donated = rounded_bytes(tree.donated_bytes) if tree.donated_bytes else "nothing"
+        yield Cause(
+            f"donation was lost: the same step holds {rounded_bytes(outputs)} of results beside "
+            f"its arguments and donates {donated}, so look at donate_argnums",
+            "peak_bytes",
+        )
+
+
+def _leak(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if difference.grew("retained_bytes"):
+        size = rounded_bytes(difference.growth("retained_bytes"))
+        makers = [path for path, node in tree.nodes.items() if node.own.get("retained_bytes")]
+        yield Cause(
+            f"memory leaks: each step retains {size} more after it ends"
+            + (f", made in {named(makers)}" if makers else "")
+            + ", as when outputs pile up in a list",
+            "retained_bytes",
+        )
+
+
+def _more_recomputation(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if _outgrew(difference, "recompute", "forward"):
         yield Cause(
             "more of the forward pass is recomputed: checkpointing was added, or its policy "
@@ -88,17 +171,17 @@ def _more_recomputation(difference: Difference) -> Iterator[Cause]:
 
 
 def _outgrew(difference: Difference, part: str, whole: str) -> bool:
-    """Whether `part` is a larger share of `whole` than it was."""
+    """Tell whether `part` is a larger share of `whole` than it was."""
     (part_was, part_now), (was, now) = difference.figures(part), difference.figures(whole)
-    return part_now * was > part_was * now * (1 + difference.tolerance)
+    return part_now * was > part_was * now * (1 + difference.tolerance(part))
 
 
-def _unfrozen_weights(difference: Difference) -> Iterator[Cause]:
+def _unfrozen_weights(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if difference.growth("trainable_params") > max(difference.growth("params"), 0):
         yield Cause("more parameters are trainable: weights were unfrozen", "trainable_params")
 
 
-def _replicated_work(difference: Difference) -> Iterator[Cause]:
+def _replicated_work(difference: Difference, tree: Tree) -> Iterator[Cause]:
     for name in difference.names:
         if name in PROGRAM_OF and _outgrew(difference, name, PROGRAM_OF[name]):
             yield Cause(
@@ -108,21 +191,80 @@ def _replicated_work(difference: Difference) -> Iterator[Cause]:
             return
 
 
-def _more_collectives(difference: Difference) -> Iterator[Cause]:
+def _other_sharding(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    def reduces_activations(operation: Operation, phase: Phase) -> bool:
+        is_reduction = operation.collective and operation.collective.kind == "all_reduce"
+        is_batch = any(spec.ndim > 1 for spec in (*operation.operands, *operation.results))
+        return bool(is_reduction) and is_batch and phase is Phase.FORWARD
+
     parts = difference.after.root.parts("collectives")
-    if kinds := [kind for kind in parts if difference.grew(f"collectives.{kind}")]:
-        yield Cause(f"there are more {' and '.join(kinds)} calls", f"collectives.{kinds[0]}")
+    grown = [name for name in (f"collectives.{kind}" for kind in parts) if difference.grew(name)]
+    # Tensor parallelism adds up partial results where the products are, in the forward pass.
+    is_tensor_parallel = any(
+        reduces_activations(*record)
+        for node in tree.nodes.values()
+        if node.path and node.own.get("matmul_forward")
+        for record in node.records
+    )
+    was, now = difference.figures("weight_bytes")
+    if difference.fell("collectives.all_gather"):
+        name = _first_grown(difference, *grown, "collective_bytes", "activation_bytes")
+        if is_tensor_parallel and name:
+            yield Cause(
+                "the sharding changed from FSDP to tensor parallelism: weights are gathered less "
+                "often, and activations go through all_reduce",
+                name,
+            )
+            return
+        if difference.grew("weight_bytes") and difference.is_steady("params") and was:
+            yield Cause(
+                f"the weights are less sharded, as when FSDP is lost: each device holds "
+                f"{now / was:.3g} times as much",
+                "weight_bytes",
+            )
+    if grown:
+        kinds = " and ".join(name.partition(".")[2] for name in grown)
+        yield Cause(f"there are more {kinds} calls", grown[0])
 
 
-def _more_host_syncs(difference: Difference) -> Iterator[Cause]:
+def _more_host_syncs(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if difference.grew("host_syncs"):
         yield Cause(
-            "the host waits for the device more often, as it does for .item() or a callback",
+            "the host waits for the device more often, as it does for .item(), synchronize() or "
+            "a callback",
             "host_syncs",
         )
 
 
-def _larger_weights(difference: Difference) -> Iterator[Cause]:
+def _more_uncounted(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    for op in difference.after.root.parts("uncounted_calls"):
+        calls, operands = f"uncounted_calls.{op}", f"uncounted_bytes.{op}"
+        if name := _first_grown(difference, calls, operands):
+            how = "is called more often" if name == calls else "gets larger operands"
+            yield Cause(f"{op}, whose FLOPs are not counted, {how}", name)
+
+
+def _has_same_products(difference: Difference) -> bool:
+    names = "matmul_forward", "matmul_backward", "per_device.matmul_forward", "params"
+    is_widened = _wider_inputs(difference) or difference.shift("matmul_by_dtype", to_worse=True)
+    return all(map(difference.is_steady, names)) and not is_widened
+
+
+def _lost_fusion(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    if not _has_same_products(difference) or difference.fell("matmul_recompute"):
+        return
+    for name in filter(difference.grew, _SAME_PRODUCTS):
+        if (found := suspects.unfused_attention(difference, tree, name)) and found.is_new:
+            where = f"look for unfused attention in {named(found.paths)}"
+            yield Cause(f"{_SAME_PRODUCTS[name]}: {where}", name, is_guess=True)
+            return
+
+
+def _slowdowns(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    yield from ()
+
+
+def _larger_weights(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if difference.is_steady("params"):
         yield Cause(
             "the same parameters take more memory: look for a wider dtype, less sharding or "
@@ -131,76 +273,37 @@ def _larger_weights(difference: Difference) -> Iterator[Cause]:
         )
 
 
-def _more_memory(difference: Difference) -> Iterator[Cause]:
-    if not all(difference.is_steady(name) for name in ("params", flops_name("forward", True))):
-        return
+def _more_memory(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if wider := _wider_inputs(difference):
-        for name in ("activation_bytes", "moved_bytes", "peak_bytes"):
+        for name in (*_SAME_PRODUCTS, "peak_bytes"):
             yield Cause(f"the inputs went from {wider}", name)
-    if difference.is_steady(flops_name("backward", True)):
-        yield Cause(
-            "the same products keep more for the backward pass",
-            "activation_bytes",
-            is_guess=True,
-        )
-        yield Cause(
-            "the same products come with more memory traffic",
-            "moved_bytes",
-            is_guess=True,
-        )
+    for name in filter(difference.grew, _SAME_PRODUCTS) if _has_same_products(difference) else ():
+        rows = difference.modules_behind(name)
+        alike = {unnumbered(row.paths[0]) for row in rows[:1]}
+        paths = [path for row in rows for path in row.paths if unnumbered(path) in alike]
+        blamed = suspects.copies(difference, tree, rows[0]) if rows else []
+        attention = suspects.unfused_attention(difference, tree, name)
+        if attention and not set(attention.paths).isdisjoint(paths):
+            blamed = [kind for kind in blamed if kind != "a copy"] or ["unfused attention"]
+        what = f": look for {' or '.join(blamed)}" if blamed else ""
+        where = f" in {named(paths)}" if paths else ""
+        yield Cause(f"{_SAME_PRODUCTS[name]}{what}{where}", name, is_guess=True)
 
 
-_Rule = Callable[[Difference], Iterator[Cause]]
 _CLEAR: tuple[_Rule, ...] = (
+    _lost_compilation,
+    _more_graph_breaks,
     _wider_products,
+    _slower_attention,
     _lost_checkpointing,
+    _lost_offloading,
+    _leak,
     _unfrozen_weights,
     _more_recomputation,
     _replicated_work,
-    _more_collectives,
+    _other_sharding,
     _more_host_syncs,
+    _more_uncounted,
+    _lost_fusion,
+    _lost_donation,
 )
-_LIKELY: tuple[_Rule, ...] = (_larger_weights, _more_memory)
-
-
-def excuse(difference: Difference, name: str) -> Excuse | None:
-    """Why this figure's change is no failure, if there is a reason."""
-    quantity = quantity_of(name)
-    is_incidental = quantity.unit in (Unit.BYTES, Unit.CALLS)
-    is_of_operations = is_incidental and quantity.combination is not Combination.DISTINCT
-    is_outside_matmul = name in MATMUL_OF and (
-        abs(difference.growth(MATMUL_OF[name])) <= difference.allowed(name)
-    )
-    if (is_of_operations or is_outside_matmul) and _is_rerouted(difference):
-        return Excuse("because the routing of tokens, or another computed value, differs", "remark")
-    if is_of_operations and difference.growth(name) <= _cost_of_casts(difference, name):
-        return Excuse("from the casts that lower precision needs", "remark")
-    if changed := ", ".join(upgrades(difference.before, difference.after)):
-        if is_incidental:
-            return Excuse(f"with other library versions: {changed}", "note")
-        if is_outside_matmul:
-            return Excuse(f"outside matmul, with other library versions: {changed}", "note")
-    return None
-
-
-def _is_rerouted(difference: Difference) -> bool:
-    before, after = difference.before.routing, difference.after.routing
-    if before is None or after is None or difference.growth("params"):
-        return False
-    is_same_code = before.operations == after.operations and not difference.fell("recompute")
-    has_same_work = difference.is_steady(flops_name("forward", matmul=True))
-    return is_same_code and has_same_work and before.sizes != after.sizes
-
-
-def _cost_of_casts(difference: Difference, name: str) -> int:
-    """The most that autocast can add: it keeps the wide arrays, and makes narrow copies too."""
-    if not difference.shift("matmul_by_dtype", to_wider=False) or difference.fell("recompute"):
-        return 0
-    if difference.fell("weight_bytes"):
-        return 0  # the weights themselves are narrow now, so they need no copies
-    weights = difference.after.figure("weight_bytes") or 4 * difference.after.root["params"]
-    was = difference.before.root[name]
-    # Each weight and its gradient are read in one dtype and written in the other.
-    bounds = {"moved_bytes": 3 * weights + was}
-    bounds |= dict.fromkeys(("activation_bytes", "peak_bytes"), (weights + was) // 2)
-    return bounds.get(name, 0)

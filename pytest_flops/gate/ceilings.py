@@ -9,10 +9,12 @@ from pytest_flops.baseline.figures import figure_label, public_name
 from pytest_flops.common.errors import FlopsError, did_you_mean
 from pytest_flops.common.folding import folded
 from pytest_flops.common.text import percent_change
+from pytest_flops.gate import suspects
 from pytest_flops.gate.amounts import Amount, spelt, spelt_pair
-from pytest_flops.gate.attribution import largest_shares, named, table
+from pytest_flops.gate.attribution import largest_shares, named, peak_lines, table
 from pytest_flops.gate.budget import Budget
 from pytest_flops.gate.findings import Finding
+from pytest_flops.gate.opening import memory_use, with_article
 from pytest_flops.model.patterns import module_pattern
 from pytest_flops.model.quantities import FLOP_FIGURES, Combination, quantity_of
 from pytest_flops.model.tree import Node, Tree, Uncounted, module_label
@@ -21,10 +23,17 @@ from pytest_flops.model.tree import Node, Tree, Uncounted, module_label
 Order = Callable[[str, str, str, bool, bool], float]
 
 
+_NAME_A_DEVICE = (
+    "Name one with flops.using(device='h100'), fake_device or the ini key flops_device."
+)
+
+
 def check(tree: Tree, budget: Budget, order: Order) -> list[Finding]:
     findings: list[Finding | None] = []
     for name, ceiling in budget.ceilings.items():
         findings.append(_not_known(tree, name) or _over_whole(tree, budget, name, ceiling))
+    if budget.fits:
+        findings.append(_does_not_fit(tree))
     for pattern in budget.modules:
         findings.extend(_over_modules(tree, budget, pattern))
     for dim, limits in budget.max_order.items():
@@ -54,8 +63,14 @@ def why_unknown(reasons: Mapping[str, str]) -> list[str]:
 
 def _not_known(tree: Tree, name: str, of: str = "") -> Finding | None:
     quantity = quantity_of(name)
+    if quantity.needs_device and tree.device is None:
+        return Finding(f"{name}{of} has a ceiling, but no device is named", [_NAME_A_DEVICE])
     if reason := tree.unknown.get(quantity.family):
-        return Finding(f"{name}{of} has a ceiling, but it is unknown", [reason])
+        advice = ["Name a device that has an estimate, or limit moved_bytes and the FLOPs instead."]
+        details = [reason, *advice * (quantity.name == "seconds")]
+        return Finding(f"{name}{of} has a ceiling, but it is unknown", details)
+    if reason := tree.undivided.get(quantity.family):
+        return Finding(f"{name}{of} has a ceiling, but one device's share is unknown", [reason])
     # Without a backward pass, a total or a recomputation has a figure, but not the one meant.
     which = name.rpartition(".")[2]
     needs_backward = quantity.needs_backward or (which in FLOP_FIGURES and which != "forward")
@@ -67,6 +82,25 @@ def _not_known(tree: Tree, name: str, of: str = "") -> Finding | None:
     )
 
 
+def _does_not_fit(tree: Tree) -> Finding | None:
+    if tree.device is None:
+        return Finding("fits=True is required, but no device is named", [_NAME_A_DEVICE])
+    if tree.fits is None:
+        reasons = why_unknown({name: why for name, why in tree.unknown.items() if "bytes" in name})
+        return Finding("fits=True is required, but the step's memory is unknown", reasons)
+    if tree.fits:
+        return None
+    return Finding(
+        f"the step does not fit {with_article(tree.device.label)}: it needs {memory_use(tree)}, "
+        "and the driver takes a share too",
+        [
+            *peak_lines(tree),
+            "Use a smaller batch, checkpointing or more sharding. report.largest('batch') gives "
+            "the largest size of a named dim that fits.",
+        ],
+    )
+
+
 def _over_whole(tree: Tree, budget: Budget, name: str, ceiling: Amount) -> Finding | None:
     held = budget.held(name, ceiling.is_matmul)
     figure = tree.figure(tree.root, held) or 0
@@ -74,10 +108,11 @@ def _over_whole(tree: Tree, budget: Budget, name: str, ceiling: Amount) -> Findi
         return None
     now, limit = spelt_pair(held, figure, ceiling.value)
     excess = f" ({percent_change(ceiling.value, figure)})" if ceiling.value else ""
+    calls = suspects.sources(suspects.all_records(tree), held)
     advice = f"Make the model cheaper, or raise {public_name(name)}= in its flops_budget marker."
     return Finding(
         f"{figure_label(held)} is {now}, over its ceiling of {limit}{excess}",
-        [*largest_shares(tree, held), advice],
+        [*largest_shares(tree, held), *suspects.source_lines(calls), advice],
     )
 
 

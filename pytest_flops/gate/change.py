@@ -14,11 +14,11 @@ from pytest_flops.gate.difference import (
     Difference,
     changed_dtypes,
     differences_in_setting,
+    is_shown_in_parts,
     shown_quantities,
     upgrades,
 )
 from pytest_flops.model.options import Options
-from pytest_flops.model.quantities import QUANTITIES
 
 STATUSES = ("changed", "new", "removed", "same", "unrecorded")
 
@@ -73,7 +73,7 @@ class Change:
 
     def described(self, name: str) -> str:
         """`8.21 G -> 8.90 G (+8.4%)`, or one figure if there is nothing to compare it with."""
-        if name in QUANTITIES and QUANTITIES[name].is_split:
+        if is_shown_in_parts(name):
             entries = filter(None, (self.before, self.after))
             if parts := sorted({part for entry in entries for part in entry.root.parts(name)}):
                 return ", ".join(f"{part} {self.described(f'{name}.{part}')}" for part in parts)
@@ -123,4 +123,6 @@ class Change:
         versions = upgrades(self.before, self.after)
         if self.before.rules != self.after.rules:
             versions.append(f"counting rules {self.before.rules} -> {self.after.rules}")
+        if self.before.device == self.after.device and self.before.estimate != self.after.estimate:
+            versions.append("the estimate of time")
         return remarks + ([f"other versions: {', '.join(versions)}"] if versions else [])

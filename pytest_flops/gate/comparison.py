@@ -3,50 +3,73 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from pytest_flops.baseline.entry import Entry
 from pytest_flops.baseline.figures import (
     ALWAYS_RECORDED,
+    ESTIMATED,
     PROGRAM_OF,
     RECORDED,
-    figure_label,
+    UNCOUNTED,
     public_name,
 )
-from pytest_flops.common.text import first_few, percent_change, rounded_pair
-from pytest_flops.gate.attribution import ModuleChange, change_table, named, peak_lines
+from pytest_flops.common.text import rounded_pair
+from pytest_flops.gate.amounts import spelt
 from pytest_flops.gate.budget import Budget
-from pytest_flops.gate.causes import Cause, Excuse, causes, excuse
-from pytest_flops.gate.difference import Difference, differences_in_setting, upgrades
+from pytest_flops.gate.causes import is_inexcusable
+from pytest_flops.gate.difference import RANKS, Difference, differences_in_setting, upgrades
+from pytest_flops.gate.excuses import Excuse, excuses, sufficient
 from pytest_flops.gate.findings import Finding, Level
 from pytest_flops.gate.groups import Groups
-from pytest_flops.gate.suspects import USUAL_SUSPECTS, heaviest_operations, suspects
-from pytest_flops.model.quantities import Combination, Unit, quantity_of
-from pytest_flops.model.tree import Tree, unnumbered
+from pytest_flops.gate.wording import Movement, Wording
+from pytest_flops.model.quantities import quantity_of
+from pytest_flops.model.tree import Tree
+
+# These are recorded for reports, and to explain other figures.
+_NEVER_HELD = ("params", "launches", "reserved_bytes")
 
 
 def compare(before: Entry | None, after: Entry, budget: Budget, tree: Tree) -> list[Finding]:
-    """`after` is the entry of `tree`."""
+    """Return what is wrong or worth knowing about `after`, which is the entry of `tree`."""
     if before is None:
         return [Finding("there is no baseline for this measurement", asks_for_update=True)]
     findings = [Finding(text) for text in differences_in_setting(before, after)]
+    remarks = list(_other_versions(before, after))
+    if before.estimate != after.estimate:
+        before = before.narrowed(before.known - ESTIMATED)
     # Figures from other inputs say little, unless the model changed with them.
     if not findings or before.figure("params") != after.figure("params"):
-        difference = Difference(before, after, budget.tolerance)
-        findings.extend(_Comparison(difference, budget, tree).findings())
+        findings.extend(_Comparison(before, after, budget, tree).findings())
     findings.extend(_no_longer_known(before, after, tree))
     if any(not finding.is_note for finding in findings):
         findings.extend(map(Finding, _circumstances(before, after)))
-    return [finding._replace(asks_for_update=True) for finding in findings]
+    return [finding._replace(asks_for_update=True) for finding in (*findings, *remarks)]
 
 
 def unrecorded(before: Entry | None, after: Entry) -> list[str]:
-    """The quantities that an update would add to the baseline's entry."""
+    """Return the quantities that an update would add to the baseline's entry."""
     if before is None:
         return []
-    lacking = (name for name in RECORDED if name in after.known and name not in before.known)
+    lacking = (name for name in RECORDED if name in after.known - before.comparable)
     return list(dict.fromkeys(public_name(name) for name in lacking if name not in ALWAYS_RECORDED))
+
+
+def _other_versions(before: Entry, after: Entry) -> Iterator[Finding]:
+    """Say what weakens the comparison even if no figure moved, so that someone records again."""
+    if changed := upgrades(before, after):
+        yield Finding(
+            f"The libraries differ from the baseline's: {', '.join(changed)}.",
+            ["Until it is recorded again, small growth outside matrix products is only a note."],
+            "remark",
+        )
+    is_timed = "seconds" in before.known & after.known and before.device == after.device
+    if is_timed and before.estimate != after.estimate:
+        yield Finding(
+            "pytest-flops estimates time in another way than when the baseline was recorded.",
+            ["Until it is recorded again, seconds is not compared, and moved_bytes stands in."],
+            "remark",
+        )
 
 
 def _no_longer_known(before: Entry, after: Entry, tree: Tree) -> Iterator[Finding]:
@@ -74,46 +97,42 @@ def _circumstances(before: Entry, after: Entry) -> Iterator[str]:
         )
     if before.reads_values and after.reads_values:
         yield "This count depends on computed values: seed the weights and the inputs."
-    if changed := upgrades(before, after):
-        yield f"The libraries differ from the baseline's: {', '.join(changed)}."
-
-
-class _Movement(NamedTuple):
-    """A figure that moved too far, in words, with the modules behind it."""
-
-    name: str
-    sentences: Sequence[str]
-    rows: Sequence[ModuleChange]
 
 
 class _Comparison:
     """Sorts the figures that moved into one failure, and notes on those that are none."""
 
-    def __init__(self, difference: Difference, budget: Budget, tree: Tree) -> None:
-        self._difference, self._budget, self._tree = difference, budget, tree
-        self._groups = Groups(difference)
+    def __init__(self, before: Entry, after: Entry, budget: Budget, tree: Tree) -> None:
+        self._budget, self._tree, self._tracked = budget, tree, after.comparable
+        # A quantity that is no longer tracked cannot fail, but it still explains the others.
+        everything = after if budget.track is None else Entry.of(tree, depth=budget.depth)
+        self._difference = Difference(before, everything, budget.tolerance, tree.root.whole)
+        self._groups = Groups(self._difference, tree)
+        self._wording = Wording(self._difference, tree, budget)
 
     def findings(self) -> Iterator[Finding]:
-        difference = self._difference
-        grown: list[str] = []
-        dropped: list[str] = []
-        excused: dict[Excuse, list[str]] = defaultdict(list)
-        for name in self._moved():
-            has_grown = difference.growth(name) > 0
-            if (has_grown or name in ALWAYS_RECORDED) and (reason := excuse(difference, name)):
-                excused[reason].append(difference.sentence(name))
-            else:
-                (grown if has_grown else dropped).append(name)
-        failures = [*map(self._movement, grown), *self._grown_groups(grown)]
-        if failures:
-            yield self._failure(failures, dropped)
+        difference, wording = self._difference, self._wording
+        worse, dropped = self._moved()
+        available = excuses(difference, self._tree) if worse or dropped else []
+        if available and is_inexcusable(difference, self._tree):
+            available = []
+        excused: dict[tuple[Excuse, ...], list[str]] = defaultdict(list)
+        for name in (*worse, *(name for name in dropped if name in ALWAYS_RECORDED)):
+            excess = abs(difference.growth(name)) - difference.allowed(name)
+            if found := sufficient(available, name, excess):
+                excused[tuple(found)].append(difference.sentence(name))
+                (worse if name in worse else dropped).remove(name)
+        if failures := [*map(wording.movement, worse), *self._grown_groups(worse)]:
+            headline, *details = wording.failure(failures, dropped)
+            yield Finding(headline, [*details, *self._shortfalls(available, worse)])
         elif dropped:
             # The strict gate has always asked for an update when a pass gets cheaper.
             level: Level = "remark" if set(ALWAYS_RECORDED).isdisjoint(dropped) else "note"
-            headline, *details = self._lines(list(map(self._movement, dropped)))
+            headline, *details = wording.lines(list(map(wording.movement, dropped)))
             yield Finding(headline, details, level)
-        for reason, (first, *others) in excused.items():
-            yield Finding(f"{first} {reason.text}", others, reason.level)
+        for reasons, (first, *others) in excused.items():
+            level = "note" if any(reason.level == "note" for reason in reasons) else "remark"
+            yield Finding(f"{first} {', and '.join(one.text for one in reasons)}", others, level)
         if difference.has("backward"):
             yield from self._groups.vanished_backward()
         if difference.growth("params"):
@@ -121,75 +140,39 @@ class _Comparison:
             yield Finding(f"the parameter count changed: {was} -> {now}", level="note")
         yield from self._groups.replaced_paths()
 
-    def _moved(self) -> Iterator[str]:
-        """The whole model's figures that moved further than they may."""
-        difference = self._difference
-        for name in map(self._budget.held, difference.names):
-            quantity = quantity_of(name)
-            if quantity.is_split and quantity.unit is Unit.FLOPS:
-                # Its sum is held as the passes. Only a move between its dtypes is news.
-                shift = difference.shift(quantity.name, to_wider=True)
-                if shift and name == f"{quantity.name}.{shift.target}":
-                    yield name
-            elif name != "params" and not difference.is_steady(name):
-                yield name
+    def _moved(self) -> tuple[list[str], list[str]]:
+        """Return the whole model's figures that are worse than they may be, and those that fell."""
+        difference, worse, dropped = self._difference, [], []
+        for name in filter(self._is_held, map(self._budget.held, difference.names)):
+            family, _, part = name.partition(".")
+            if family in RANKS:
+                # Their sum follows from the model's size. Only a move between the parts is news.
+                shift = difference.shift(family, to_worse=True)
+                worse += [name] if shift and part == shift.target else []
+            elif name == "compiled_graphs":  # Mending a graph break also leaves fewer graphs.
+                was, now = difference.figures(name)
+                worse += [name] if was and not now else []
+            elif not difference.is_steady(name):
+                (worse if difference.growth(name) > 0 else dropped).append(name)
+        return worse, dropped
 
-    def _movement(self, name: str) -> _Movement:
-        difference = self._difference
-        return _Movement(name, [difference.sentence(name)], difference.modules_behind(name))
+    def _is_held(self, name: str) -> bool:
+        quantity = quantity_of(name).name
+        if quantity in UNCOUNTED and not self._difference.before.root[name]:
+            return self._budget.allows(name.partition(".")[2])  # Others have their own finding.
+        if name == "moved_bytes" and "seconds" in self._tracked and self._difference.has("seconds"):
+            return False
+        return quantity in self._tracked and name not in _NEVER_HELD
 
-    def _grown_groups(self, grown: Sequence[str]) -> Iterator[_Movement]:
+    def _grown_groups(self, grown: list[str]) -> Iterator[Movement]:
         for which in self._difference.before.passes:
             if (held := self._budget.held(which)) not in grown:
                 sentences, rows = self._groups.growth(which, held)
                 if sentences:
-                    yield _Movement(held, sentences, rows)
+                    yield Movement(held, sentences, rows)
 
-    def _failure(self, movements: list[_Movement], dropped: Sequence[str]) -> Finding:
-        found = causes(self._difference, [movement.name for movement in movements])
-        leading = self._budget.held(found[0].quantity) if found else None
-        movements.sort(key=lambda movement: (movement.name != leading, _rank(movement)))
-        lines = [self._told(cause, movements[0].rows) for cause in found]
-        lines += self._lines(movements, found[0] if found else None)
-        if dropped:
-            steps = (
-                f"{figure_label(name)} {percent_change(*self._difference.figures(name))}"
-                for name in dropped
-            )
-            lines.append(f"At the same time these dropped: {', '.join(steps)}.")
-        return Finding(lines[0], lines[1:])
-
-    def _told(self, cause: Cause, rows: Sequence[ModuleChange]) -> str:
-        if not cause.is_guess:
-            return cause.text
-        if not rows:
-            return f"{cause.text}: look for {USUAL_SUSPECTS}"
-        alike = unnumbered(rows[0].paths[0])
-        paths = [path for row in rows for path in row.paths if unnumbered(path) == alike]
-        return f"{cause.text}: look for {suspects(self._tree, rows[0])} in {named(paths)}"
-
-    def _lines(self, movements: Sequence[_Movement], cause: Cause | None = None) -> Iterator[str]:
-        """A table for the first figure. The others name their modules only if those differ."""
-        first, *others = movements
-        yield from first.sentences
-        yield from change_table(first.rows) or self._peak(first)
-        for row in first.rows[:1] if cause is not None and cause.is_guess else ():
-            if operations := heaviest_operations(self._tree, row):
-                yield f"  Most traffic in {row.label} is now: {', '.join(operations)}."
-        shown = {path for row in first.rows for path in row.paths}
-        for movement in others:
-            *sentences, last = movement.sentences
-            is_news = movement.rows and shown.isdisjoint(movement.rows[0].paths)
-            where = first_few([row.label for row in movement.rows], 2)
-            yield from sentences
-            yield f"{last} in {where}" if is_news else last
-            yield from self._peak(movement)
-
-    def _peak(self, movement: _Movement) -> list[str]:
-        is_peak = quantity_of(movement.name).combination is Combination.PEAK
-        return peak_lines(self._tree) if is_peak else []
-
-
-def _rank(movement: _Movement) -> tuple[bool, bool]:
-    """The passes come first, and a figure that no module explains comes last."""
-    return movement.name not in ALWAYS_RECORDED, not movement.rows
+    def _shortfalls(self, available: list[Excuse], worse: list[str]) -> Iterator[str]:
+        for excuse in available:
+            for name in [name for name in worse if excuse.bound(name) > 0][:1]:
+                most = spelt(name, int(excuse.bound(name)))
+                yield f"No more than {most} of the growth in {name} can be excused {excuse.text}."

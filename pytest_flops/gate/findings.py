@@ -11,6 +11,14 @@ from pytest_flops.common.text import printable
 Level = Literal["failure", "note", "remark"]
 
 
+class Cause(NamedTuple):
+    """A clause that says what happened, with the figure whose modules show where."""
+
+    text: str
+    quantity: str
+    is_guess: bool = False  # The message then also lists the operations of those modules.
+
+
 class Finding(NamedTuple):
     """One thing that is wrong with a measurement, or worth knowing about it."""
 

@@ -5,7 +5,7 @@ A group is the modules of one class whose paths differ only in their numbers.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -14,27 +14,28 @@ from pytest_flops.baseline.figures import MATMUL_OF, figure_label
 from pytest_flops.common.text import first_few
 from pytest_flops.gate.attribution import MOST_NAMED, ModuleChange, ancestors, module_changes, named
 from pytest_flops.gate.difference import Difference
+from pytest_flops.gate.excuses import padding
 from pytest_flops.gate.findings import Finding
-from pytest_flops.model.tree import module_label, unnumbered
+from pytest_flops.gate.moves import Group, group_of, new_work
+from pytest_flops.model.tree import Tree, module_label, unnumbered
 
 # A group must also grow by this share of what the tolerance allows the whole model.
 _GROUP_SHARE = Fraction(1, 10)
-
-Group = tuple[str, str]  # the path without its numbers, and the class name
 
 
 class Groups:
     """The groups that do work in both entries. One that is new or gone counts in its parent."""
 
-    def __init__(self, difference: Difference) -> None:
-        self._difference = difference
+    def __init__(self, difference: Difference, tree: Tree) -> None:
+        self._difference, self._tree = difference, tree
         self._before, self._after = difference.before, difference.after
         self._old, self._new = _groups(self._before), _groups(self._after)
         self._shared = [group for group in self._new if group in self._old]
 
     def growth(self, which: str, held: str) -> tuple[list[str], list[ModuleChange]]:
         """A sentence for each deepest group whose products grew, and the modules behind them."""
-        name, tolerance = MATMUL_OF[which], self._difference.tolerance
+        name = MATMUL_OF[which]
+        tolerance = self._difference.tolerance(which) + padding(self._difference)
         least = self._difference.allowed(held) * _GROUP_SHARE
         grown = {}
         for group in self._shared:
@@ -42,6 +43,12 @@ class Groups:
             now = sum(self._after.modules[path][name] for path in self._new[group])
             if now - was > max(was * tolerance, least):
                 grown[group] = was, now
+        new = self._new_work(name) if grown else Counter()
+        grown = {
+            group: (was, now)
+            for group, (was, now) in grown.items()
+            if new[group] > max(was * tolerance, least)
+        }
         above = {path for pattern, _ in grown for path in ancestors(pattern)}
         deepest = [group for group in grown if group[0] not in above]
         if not deepest:
@@ -64,6 +71,19 @@ class Groups:
 
         rows = module_changes(self._before, self._after, name, within)
         return sentences, [row for row in rows if row.growth > 0]
+
+    def _new_work(self, name: str) -> Counter[Group]:
+        """Add up the products that are new within each group, and did not just move there."""
+        totals: Counter[Group] = Counter()
+        kinds = dict(self._new.keys())
+        for path, flops in new_work(self._difference, self._tree, name).items():
+            for above in (path, *ancestors(path)):
+                pattern, kind = group_of(self._after, above)
+                # Where repeats are recorded as their sum, a path has no line of its own.
+                totals[
+                    pattern, kind if above in self._after.modules else kinds.get(pattern, "")
+                ] += flops
+        return totals
 
     def _label(self, group: Group) -> str:
         paths = self._new[group]
@@ -102,7 +122,7 @@ def _groups(entry: Entry) -> dict[Group, list[str]]:
     groups = defaultdict(list)
     for path, line in entry.modules.items():
         if line.has_flops or not path:
-            groups[unnumbered(path), line.kind if path else ""].append(path)
+            groups[group_of(entry, path)].append(path)
     return groups
 
 

@@ -1,61 +1,184 @@
-"""Which of a module's operations may explain why it uses more memory.
+"""What the operations of a count show about a figure that grew.
 
-A baseline does not list operations, so these are hints: nothing says that they are new.
+A baseline does not list operations, so an operation is blamed only if its size matches the growth.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
 
-from pytest_flops.gate.attribution import ModuleChange
+from pytest_flops.baseline.entry import Entry
+from pytest_flops.common.text import first_few, plural
+from pytest_flops.gate.attribution import MOST_NAMED, ModuleChange, ancestors
+from pytest_flops.gate.difference import Difference
 from pytest_flops.model.operation import Operation, Phase
 from pytest_flops.model.spec import value_bits
-from pytest_flops.model.tree import Tree
+from pytest_flops.model.tree import Node, Tree, parent_path, unnumbered
 
-_ATTENTION = "unfused attention"
-USUAL_SUSPECTS = f"{_ATTENTION}, an upcast or a copy"
-_LEAST_SHARE = 5  # operations explain growth only if they move at least a fifth as much
-
-
-def suspects(tree: Tree, row: ModuleChange) -> str:
-    """What to look for in these modules, the likeliest first."""
-    moved: Counter[str] = Counter()
-    for operation, size in _traffic(tree, row):
-        if kind := _kind(operation):
-            moved[kind] += size
-    likely = [kind for kind, size in moved.most_common() if size * _LEAST_SHARE >= row.growth]
-    if _ATTENTION in moved:  # its scores are copied and cast, which moves more than its products
-        likely = list(dict.fromkeys([_ATTENTION, *likely]))
-    return " or ".join(likely[:2]) or USUAL_SUSPECTS
+_Record = tuple[Operation, Phase, int]
+_MOST_SOURCES = 6
 
 
-def heaviest_operations(tree: Tree, row: ModuleChange) -> list[str]:
-    moved: Counter[str] = Counter()
-    for operation, size in _traffic(tree, row):
-        result = max(operation.results, key=lambda spec: spec.nbytes)
-        moved[f"{operation.name} to {result}"] += size
-    return [text for text, _ in moved.most_common(3)]
+def records(tree: Tree, entry: Entry, paths: Collection[str]) -> Iterator[_Record]:
+    """Yield these modules' own operations, with those of children that the entry does not list."""
+    wanted = set(paths)
+    for path, node in tree.nodes.items():
+        if node.records and _listed_as(path, entry) in wanted:
+            yield from _own_records(node)
 
 
-def _traffic(tree: Tree, row: ModuleChange) -> Iterator[tuple[Operation, int]]:
-    for node in filter(None, map(tree.nodes.get, row.paths)):
-        for (operation, phase), repeats in node.records.items():
-            if phase is Phase.FORWARD and operation.results and operation.moved_bytes:
-                yield operation, operation.moved_bytes * repeats
+def all_records(tree: Tree) -> Iterator[_Record]:
+    return (record for node in tree.nodes.values() for record in _own_records(node))
 
 
-def _kind(operation: Operation) -> str | None:
+def _own_records(node: Node) -> Iterator[_Record]:
+    return ((operation, phase, repeats) for (operation, phase), repeats in node.records.items())
+
+
+def _listed_as(path: str, entry: Entry) -> str:
+    """Return the path of the line that holds a module's own figures."""
+    spellings = (one for above in (path, *ancestors(path)) for one in (above, unnumbered(above)))
+    return next(filter(entry.modules.__contains__, spellings))
+
+
+class UnfusedAttention(NamedTuple):
+    """Modules that compute attention's scores as an array, and grew by about their size."""
+
+    paths: list[str]
+    is_new: bool  # The baseline's figures are too small to have included the scores.
+
+
+def unfused_attention(difference: Difference, tree: Tree, name: str) -> UnfusedAttention | None:
+    """`name` is `activation_bytes` or `moved_bytes`."""
+    before, after = difference.before, difference.after
+    scores: Counter[str] = Counter()
+    least: Counter[str] = Counter()  # No unfused attention of these sizes can cost less.
+    for path, node in tree.nodes.items():
+        for product, repeats in _score_products(node):
+            place = _listed_as(_listed_as(path, after), before)
+            share = Fraction((product.device_work or product.work).matmul, product.work.matmul)
+            size = int(product.results[0].nbytes * repeats * share)
+            factor = int(product.operands[-1].nbytes * repeats * share)
+            scores[place] += size
+            # Fused or not, attention keeps its three inputs. Unfused, it also keeps the scores,
+            # and writes and reads them both before and after the softmax, in each pass.
+            traffic = 4 * (size + factor) * len(after.passes)
+            least[place] += size + 3 * factor if name == "activation_bytes" else traffic
+    was, now = (_without_projections(entry, scores, name) for entry in (before, after))
+    paths = [path for path in scores if 2 * (now[path] - was[path]) >= scores[path] > 0]
+    if 3 * sum(now[path] - was[path] for path in paths) < max(difference.growth(name), 1):
+        return None
+    return UnfusedAttention(paths, any(was[path] < least[path] for path in paths))
+
+
+def _score_products(node: Node) -> Iterator[tuple[Operation, int]]:
+    """Yield each batched product whose result goes through a softmax and into another product."""
+    products = [
+        (operation, repeats)
+        for operation, phase, repeats in _own_records(node)
+        if phase is Phase.FORWARD and operation.work.matmul and len(operation.results) == 1
+        if len(operation.operands) > 1 and all(spec.ndim > 2 for spec in operation.operands[-2:])
+    ]
+    if len(products) < 2:
+        return
+    normalised = {
+        operation.results[0].size
+        for holder in (node, *node.children)
+        for operation, _, _ in _own_records(holder)
+        if operation.results and ("softmax" in operation.name or operation.name.endswith("exp"))
+    }
+    for product, repeats in products:
+        size = product.results[0].size
+        factors = {
+            spec.size for other, _ in products if other is not product for spec in other.operands
+        }
+        if size in normalised and size in factors:
+            yield product, repeats
+
+
+def _without_projections(entry: Entry, paths: Collection[str], name: str) -> Counter[str]:
+    """Return these modules' figures, less those of their children that have products."""
+    figures = Counter({path: entry.modules[path][name] for path in paths if path in entry.modules})
+    for path, line in entry.modules.items():
+        if path and line["matmul_forward"] and parent_path(path) in paths:
+            figures[parent_path(path)] -= line[name]
+    return figures
+
+
+def copies(difference: Difference, tree: Tree, row: ModuleChange) -> list[str]:
+    """Name the copies and upcasts in these modules that are about as large as their growth."""
+    written: Counter[str] = Counter()
+    for operation, repeats in _forward_traffic(difference, tree, row):
+        # An upcast adds only half of its result. Anything larger was there before.
+        size = min(operation.results[0].nbytes, operation.moved_bytes) * repeats
+        if (kind := _kind_of_copy(operation)) and size <= 3 * row.growth:
+            written[kind] += size
+    # Each later operation, in both passes, moves the copy's bytes again.
+    factor = 10 if row.name == "moved_bytes" else 2
+    return [kind for kind, size in written.most_common() if size * factor >= row.growth]
+
+
+def _kind_of_copy(operation: Operation) -> str | None:
     operands, result = operation.operands, operation.results[0]
-    if operation.work.matmul:
-        # Queries and keys are two batches of one size, and their scores are larger.
-        is_batched = len(operands) == 2 and all(len(spec.shape) > 2 for spec in operands)
-        is_scores = is_batched and result.size > operands[0].size == operands[1].size
-        return _ATTENTION if is_scores else None
-    if any(operation.work) or not operands:
+    if any(operation.work) or not operands or operation.collective or operation.is_uncounted:
         return None
     if all(spec.dtype == result.dtype for spec in operands):
         return "a copy"
     is_cast = len(operands) == 1 and "float" in operands[0].dtype
     is_wider = is_cast and value_bits(result.dtype) > value_bits(operands[0].dtype)
     return f"an upcast to {result.dtype}" if is_wider else None
+
+
+def heaviest_operations(difference: Difference, tree: Tree, row: ModuleChange) -> list[str]:
+    moved: Counter[str] = Counter()
+    for operation, repeats in _forward_traffic(difference, tree, row):
+        result = max(operation.results, key=lambda spec: spec.nbytes)
+        moved[f"{operation.name} to {result}"] += operation.moved_bytes * repeats
+    return [text for text, _ in moved.most_common(3)]
+
+
+def _forward_traffic(
+    difference: Difference, tree: Tree, row: ModuleChange
+) -> Iterator[tuple[Operation, int]]:
+    for operation, phase, repeats in records(tree, difference.after, row.paths):
+        if phase is Phase.FORWARD and operation.results and operation.moved_bytes:
+            yield operation, repeats
+
+
+def reasons(found: Iterator[_Record], is_wanted: Callable[[Operation], bool]) -> str:
+    """Return the reasons that the engine gave for these operations, to follow a clause."""
+    given = dict.fromkeys(op.reason for op, _, _ in found if op.reason and is_wanted(op))
+    return f": {first_few(list(given), MOST_NAMED)}" if given else ""
+
+
+def sources(found: Iterator[_Record], name: str) -> Counter[str]:
+    """Count the calls that a figure is made of, by the user's line and the engine's reason."""
+    family, _, kind = name.partition(".")
+    calls: Counter[str] = Counter()
+    for operation, phase, repeats in found:
+        exchange = operation.collective
+        is_exchange = exchange and exchange.group_size > 1 and kind in ("", exchange.kind)
+        is_part = {
+            "host_syncs": operation.is_host_sync,
+            "graph_breaks": operation.is_graph_break and phase is Phase.FORWARD,
+            "collectives": is_exchange,
+            "collective_bytes": is_exchange,
+        }
+        if is_part.get(family) and (text := " ".join(filter(None, _origin(operation)))):
+            calls[text] += repeats
+    return calls
+
+
+def _origin(operation: Operation) -> Sequence[str]:
+    """Say where a call was made. Only a graph break's name would add nothing to its reason."""
+    what = operation.reason if operation.is_graph_break else operation.source and operation.name
+    return operation.source and f"at {operation.source}", what and f"({what})"
+
+
+def source_lines(calls: Counter[str]) -> list[str]:
+    lines = [f"  {plural(number, 'call')} {text}" for text, number in calls.most_common()]
+    more = [f"  and {len(lines) - _MOST_SOURCES} more places"] * (len(lines) > _MOST_SOURCES)
+    return [*lines[:_MOST_SOURCES], *more]

@@ -15,7 +15,6 @@ from pytest_flops.plugin import options
 from pytest_flops.plugin.collection import Collection
 from pytest_flops.plugin.controller import Controller
 from pytest_flops.plugin.naming import MARKER
-from pytest_flops.plugin.reloading import LibraryKeeper
 
 if TYPE_CHECKING:
     from pytest_flops.api.counting import Counter
@@ -24,9 +23,11 @@ _COLLECTION = pytest.StashKey[Collection]()
 _MARKER_HELP = (
     f"{MARKER}(forward=None, *, backward, total, recompute, params, trainable_params, "
     "weight_bytes, activation_bytes, peak_bytes, moved_bytes, host_syncs, matmul_by_dtype, "
-    "collective_bytes, collectives, per_device, modules, max_order, tolerance, metric, track, "
-    "baseline, depth, allow_uncounted, name): set ceilings on what the flops fixture counts, "
-    "such as forward='9G' or peak_bytes='80 GiB', and say how it is compared with its baseline"
+    "collective_bytes, collectives, per_device, uncounted_calls, uncounted_bytes, seconds, fits, "
+    "launches, attention_kernels, graph_breaks, compiled_graphs, host_bytes, retained_bytes, "
+    "reserved_bytes, modules, max_order, tolerance, metric, track, baseline, depth, "
+    "allow_uncounted, name): set ceilings on what the flops fixture counts, such as forward='9G' "
+    "or seconds='350 ms', and say how it is compared with its baseline"
 )
 
 
@@ -35,7 +36,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(LibraryKeeper(), "flops-libraries")
     config.addinivalue_line("markers", _MARKER_HELP)
     settings = options.read(config)
     collection = config.stash[_COLLECTION] = Collection(config, settings, _FIXTURE_FUNCTION)

@@ -12,6 +12,7 @@ from pytest_flops.gate.budget import Budget
 from pytest_flops.gate.findings import Finding
 from pytest_flops.model.tree import Tree
 from pytest_flops.plugin.marker import Budgets
+from pytest_flops.plugin.options import DeviceOption
 
 
 @dataclass
@@ -37,9 +38,12 @@ class Attempt:
 class GatedCounter(Counter):
     """`count`, with each result kept for the gate."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, device: DeviceOption) -> None:
         super().__init__()
-        self._attempt = attempt
+        self._attempt, self._device = attempt, device
+
+    def _default_device(self) -> DeviceOption:
+        return self._device
 
     def _before(self) -> None:
         __tracebackhide__ = True

@@ -33,11 +33,8 @@ class Budgets:
         return list(dict.fromkeys(name for name, _ in self._markers if name is not None))
 
     def of(self, measurement: str) -> Budget:
-        fields = dict(self._defaults)
-        for name, given in self._markers:
-            if name in (None, measurement):
-                fields.update(given)
-        return Budget.of(fields)
+        markers = (given for name, given in self._markers if name in (None, measurement))
+        return Budget.of(self._defaults, *markers)
 
 
 def _levels(item: pytest.Item) -> Iterator[list[pytest.Mark]]:

@@ -5,20 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import pytest
 
 from pytest_flops.baseline.paths import FOLDER
 
+if TYPE_CHECKING:
+    from pytest_flops.devices import Device
+
+DeviceOption: TypeAlias = "Device | Literal['cpu', 'cuda'] | None"
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
 _WRONG_TYPE = (TypeError, ValueError, AttributeError, pytest.UsageError)
 _IniType = Literal["string", "args", "bool", "int", "float"]
 # Each key's help, and the types that it may have: pytest's native TOML table does not convert.
 _INI_KEYS: dict[str, tuple[str, tuple[_IniType, ...]]] = {
+    "device": (
+        "The accelerator to count for, such as h100 or h100, memory=94 GiB (default: none)",
+        ("string",),
+    ),
     "tolerance": (
-        "Growth allowed over a baseline, as 0.02 or 2% (default: 1%)",
-        ("string", "float"),
+        "Growth allowed over a baseline, as 2% or by quantity as peak_bytes=2% (default: 1%, "
+        "5% for seconds and 10% for moved_bytes)",
+        ("string", "float", "args"),
     ),
     "metric": ("Which FLOPs budgets look at: all (default) or matmul", ("string",)),
     "track": (
@@ -51,6 +60,7 @@ class Settings(NamedTuple):
     strict: bool
     junit_properties: bool
     outputs: list[Output]
+    device: DeviceOption
     defaults: dict[str, object]  # fields of Budget
 
 
@@ -87,6 +97,7 @@ def read(config: pytest.Config) -> Settings:
     given = {key: value for key in _INI_KEYS if (value := _ini(config, key)) not in (None, "")}
     strict = _switch("strict", given.pop("strict", False))
     junit_properties = _switch("junit_properties", given.pop("junit_properties", True))
+    device = _device(str(given.pop("device"))) if "device" in given else None
     outputs = [_output(text, config.invocation_params.dir) for text in option.flops_report or ()]
     return Settings(
         update=option.flops_update_baseline,
@@ -95,6 +106,7 @@ def read(config: pytest.Config) -> Settings:
         strict=option.flops_strict or strict,
         junit_properties=junit_properties,
         outputs=list(dict.fromkeys(outputs)),
+        device=device,
         defaults=_budget_fields(given) if given else {},
     )
 
@@ -103,6 +115,22 @@ def _switch(key: str, value: object) -> bool:
     if value not in (True, False, "true", "false"):
         raise pytest.UsageError(f"flops_{key}={value!r} cannot be used: give true or false.")
     return value in (True, "true")
+
+
+def _device(text: str) -> DeviceOption:
+    """Read a device's name, followed by any changed figures, as in `h100, memory=94 GiB`."""
+    from pytest_flops.common.errors import ArgumentError
+    from pytest_flops.devices import Device
+
+    name, *changes = (part.strip() for part in text.split(","))
+    if name in ("cpu", "cuda") and not changes:
+        return "cpu" if name == "cpu" else "cuda"
+    pairs = ([side.strip() for side in change.partition("=")] for change in changes)
+    figures = {figure: int(value) if value.isdecimal() else value for figure, _, value in pairs}
+    try:
+        return Device(name, **figures)
+    except (ArgumentError, TypeError) as error:
+        raise pytest.UsageError(f"flops_device: {error}") from None
 
 
 def _ini(config: pytest.Config, key: str) -> object:
@@ -126,7 +154,7 @@ def _budget_fields(given: dict[str, object]) -> dict[str, object]:
 
     if str(given.get("depth")).isdecimal():
         given["depth"] = int(str(given["depth"]))
-    for key in ("allow_uncounted", "track"):
+    for key in ("allow_uncounted", "track", "tolerance"):
         if isinstance(names := given.get(key), list) and names:
             given[key] = " ".join(map(str, names))  # so that commas separate too
     try:

@@ -120,7 +120,9 @@ class Summary:
             for finding in one.findings:
                 if finding.level == "remark":
                     titles[finding._replace(details=tuple(finding.details))].append(one.title)
-        for finding in self.first(list(titles), _MOST_REMARKS):
+        # Those that ask for an update come first, so that a long list does not hide them.
+        ranked = sorted(titles, key=lambda finding: not finding.asks_for_update)
+        for finding in self.first(ranked, _MOST_REMARKS):
             self._tell("info", first_few(titles[finding], 1), finding)
 
     def write_reports(self, outcomes: list[Outcome]) -> None:

@@ -20,6 +20,7 @@ from pytest_flops.common.errors import ArgumentError, did_you_mean
 from pytest_flops.common.text import printable
 from pytest_flops.gate import comparison
 from pytest_flops.gate.findings import Finding
+from pytest_flops.gate.opening import opening
 from pytest_flops.model.options import Options
 from pytest_flops.plugin import messages
 from pytest_flops.plugin.fixture import Attempt, GatedCounter, Measurement
@@ -42,6 +43,7 @@ class _Verdict(NamedTuple):
     entry: Entry
     before: Entry | None
     findings: list[Finding]
+    opening: str  # With a named device, a failure opens with these estimates.
 
 
 class Worker:
@@ -58,7 +60,7 @@ class Worker:
 
     def counter_for(self, request: pytest.FixtureRequest) -> GatedCounter:
         self.follow(request.node)
-        counter = GatedCounter(self._attempt(request.node))
+        counter = GatedCounter(self._attempt(request.node), self._settings.device)
         if isinstance(request.instance, unittest.TestCase):
             request.instance.flops = counter  # type: ignore[attr-defined]
         return counter
@@ -92,7 +94,7 @@ class Worker:
         verdicts = self._judge(item, attempt, is_cut_short=False)
         lines = [line for finding in _not_measured(attempt) for line in finding.lines()]
         for name, verdict in verdicts.items():
-            lines += self._failure(name, verdict.findings, self._settings.strict)
+            lines += self._failure(name, verdict, self._settings.strict)
         if any(
             finding.asks_for_update and finding.fails(self._settings.strict)
             for verdict in verdicts.values()
@@ -131,12 +133,10 @@ class Worker:
         self, item: pytest.Item, attempt: Attempt, report: pytest.TestReport
     ) -> None:
         """A skip does not excuse a ceiling that the test has broken before it."""
-        self._judge(item, attempt, is_cut_short=True)
-        lines = [
-            line
-            for name, measurement in attempt.measurements.items()
-            for line in self._failure(name, measurement.findings, strict=False)
-        ]
+        lines: list[str] = []
+        for name, verdict in self._judge(item, attempt, is_cut_short=True).items():
+            of_ceilings = verdict._replace(findings=attempt.measurements[name].findings)
+            lines += self._failure(name, of_ceilings, strict=False)
         if lines and not hasattr(report, "wasxfail"):
             lines.append("The test skipped itself after it had measured this, so it still fails.")
             report.outcome, report.longrepr = "failed", "\n".join(lines)
@@ -154,8 +154,8 @@ class Worker:
             return
         lines: list[str] = []
         for name, measurement in attempt.measurements.items():
-            findings = self._verdict(item, name, measurement, is_cut_short=True).findings
-            lines += self._failure(name, findings, strict=False)
+            verdict = self._verdict(item, name, measurement, is_cut_short=True)
+            lines += self._failure(name, verdict, strict=False)
         if lines:
             report.sections.append(("flops also found", "\n".join(lines)))
 
@@ -180,7 +180,7 @@ class Worker:
         tree, budget = measurement.tree, measurement.budget
         entry = Entry.of(tree, budget.track, budget.depth)
         if not budget.baseline:
-            return _Verdict(entry, None, measurement.findings)
+            return _Verdict(entry, None, measurement.findings, opening(tree, None, entry))
         path = baseline_of(item.path)
         baseline = self._baselines.get(path)
         before, findings = None, []
@@ -200,12 +200,14 @@ class Worker:
                 is_compared = not self._settings.update
             if is_compared:
                 findings = comparison.compare(before, entry, budget, tree)
-        return _Verdict(entry, before, [*measurement.findings, *findings])
+        return _Verdict(
+            entry, before, [*measurement.findings, *findings], opening(tree, before, entry)
+        )
 
     def _message(
         self, name: str, measurement: Measurement, verdict: _Verdict
     ) -> messages.Measurement:
-        entry, before, findings = verdict
+        entry, before, findings, _ = verdict
         for_reports = bool(self._settings.outputs)
         return messages.Measurement(
             name=name,
@@ -217,17 +219,18 @@ class Worker:
             count=document(measurement.tree) if for_reports else None,
         )
 
-    def _failure(self, name: str, findings: list[Finding], strict: bool) -> Iterator[str]:
-        """Nothing unless one of the findings fails. Then the notes are told too."""
-        if not any(finding.fails(strict) for finding in findings):
+    def _failure(self, name: str, verdict: _Verdict, strict: bool) -> Iterator[str]:
+        """Yield a failure's lines, with the notes after them. Yield nothing if no finding fails."""
+        if not any(finding.fails(strict) for finding in verdict.findings):
             return
-        for finding in sorted(findings, key=lambda finding: finding.is_note):
+        estimates = verdict.opening and f"{verdict.opening}: "
+        for finding in sorted(verdict.findings, key=lambda finding: finding.is_note):
             headline, *details = finding.lines()
-            note = (
-                "note (--flops-strict): " if finding.fails(strict) else "note: "
-            ) * finding.is_note
-            yield note + (headline if name == Options.name else f"{printable(name)}: {headline}")
+            note = "note (--flops-strict): " if finding.fails(strict) else "note: "
+            subject = "" if name == Options.name else f"{printable(name)}: "
+            yield estimates + note * finding.is_note + subject + headline
             yield from details
+            estimates = ""
 
 
 def _is_expected_to_fail(item: pytest.Item) -> bool:

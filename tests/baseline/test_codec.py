@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_flops import FlopsError
-from pytest_flops.baseline import codec, store
+from pytest_flops.baseline import codec, schema, store, update
 from pytest_flops.baseline.codec import UnreadableBaseline
 from pytest_flops.baseline.entry import Entry, Key, Line
 from pytest_flops.baseline.routing import Routing
@@ -92,7 +92,34 @@ EXPERTS = Entry(
 )
 OLD = {Key("TestNet::test_x[é]", "decode"): DECODE}
 ENTRIES = OLD | {Key("test_experts", "model"): EXPERTS}
-SAMPLES = {1: OLD | {Key("test_mlp", "model"): MLP}, 2: ENTRIES}
+ATTENTION = {"seconds.arithmetic": 3000, "attention_kernels": 1, "attention_kernels.flash": 1}
+ON_DEVICE = {
+    **{"params": 64, "launches": 9, "compiled_graphs": 1, "retained_bytes": 4},
+    **{"uncounted_calls": 2, "uncounted_bytes": 128, "seconds": 3500, "slowdowns": 1000},
+}
+PARTS = {
+    **{"uncounted_calls.lib::fused.scan": 2, "uncounted_bytes.lib::fused.scan": 128},
+    **{"seconds.launches": 500, "slowdowns.alignment": 1000},
+}
+STEP = Entry(
+    inputs=((2, 8),),
+    input_dtypes=("int64",),
+    training=True,
+    device="h100, memory=100931731456",
+    rules=3,
+    estimate="0a1b2c3d",
+    libraries={"torch": "2.13"},
+    reads_values=False,
+    depth=None,
+    modules={
+        "": line("Net", 768, 1536, 768, 1536, **ON_DEVICE, **PARTS, **ATTENTION),
+        "attn": line("Attention", 768, 1536, 768, 1536, launches=4, seconds=3000, **ATTENTION),
+    },
+    known=frozenset({*FLOPS, *ON_DEVICE, "attention_kernels", "graph_breaks", "host_bytes"}),
+    unknown=frozenset({"reserved_bytes"}),
+)
+NEW = {Key("test_step", "model"): STEP}
+SAMPLES = {1: OLD | {Key("test_mlp", "model"): MLP}, 2: ENTRIES, 3: OLD | NEW}
 
 
 @pytest.mark.parametrize("version", range(1, codec.FORMAT + 1))
@@ -100,8 +127,59 @@ def test_every_released_format_opens_whole(version):
     assert store.read(FORMATS / f"{version}.json").entries == SAMPLES[version]
 
 
-def test_writing_gives_the_current_sample():
-    assert codec.encode(ENTRIES) == (FORMATS / f"{codec.FORMAT}.json").read_bytes()
+@pytest.mark.parametrize("version", [2, 3])
+def test_writing_gives_the_oldest_format_that_holds_the_entries(version):
+    assert codec.encode(SAMPLES[version]) == (FORMATS / f"{version}.json").read_bytes()
+
+
+def test_a_file_moves_to_format_3_and_back_with_the_entry_that_needs_it(tmp_path):
+    path = tmp_path / "test_a.json"
+    path.write_bytes(SAMPLE)
+    update.apply(path, NEW, dead=())
+    assert json.loads(path.read_bytes())["format"] == 3
+    assert store.read(path).entries == ENTRIES | NEW
+    update.apply(path, {}, dead=NEW)
+    assert path.read_bytes() == SAMPLE
+
+
+def test_new_counting_rules_alone_rewrite_no_entry(tmp_path):
+    path = tmp_path / "test_a.json"
+    path.write_bytes(SAMPLE)
+    recounted = {key: dataclasses.replace(entry, rules=9) for key, entry in ENTRIES.items()}
+    assert not update.apply(path, recounted, dead=()).is_written
+    assert path.read_bytes() == SAMPLE
+
+
+def with_labels(labels, entries=1):
+    entry = json.loads(SAMPLE)["tests"]["test_experts"]["model"]
+    entry["modules"] |= dict.fromkeys(labels, entry["modules"][""])
+    tests = {f"test_{index}": {"model": entry} for index in range(entries)}
+    return json.dumps({"format": 2, "tests": tests}).encode()
+
+
+@pytest.mark.parametrize(
+    ("labels", "entries"),
+    [
+        (["x" * 5000 + ".{0..999999}"], 1),
+        (["l.{0..1999990}"], 40),
+        ([f"l{index}x.{{0..99999}}" for index in range(100)], 1),
+        ([".{0..9}" * 5000], 1),
+        (["{0..999999999}.{5..1}"], 1),
+    ],
+    ids=["long paths", "many entries", "many labels", "many runs", "an empty run"],
+)
+def test_a_small_file_that_stands_for_gigabytes_is_refused_unopened(labels, entries, monkeypatch):
+    monkeypatch.delattr(schema, "unfolded")
+    with pytest.raises(UnreadableBaseline, match="past the limit of 256 MiB.*depth="):
+        codec.decode(with_labels(labels, entries))
+
+
+def test_files_that_are_held_together_share_the_limit():
+    content = with_labels(["l.{0..999}"])
+    room = codec.LARGEST_UNFOLDED - codec.decode(content).size
+    assert len(codec.decode(content, taken=room).entries) == 1
+    with pytest.raises(UnreadableBaseline, match="with those of the files before it"):
+        codec.decode(content, taken=room + 1)
 
 
 def test_a_format_1_entry_keeps_its_lines_in_a_newer_file():
@@ -172,7 +250,7 @@ DAMAGE = {
     "truncated": (SAMPLE[:300], "not valid JSON at line"),
     "not text": (SAMPLE.replace("é".encode(), b"\xe9"), "not valid text"),
     "a list": (b"[]", "the top level is not an object"),
-    "newer": (b'{"format": 3, "other": 1}', "newer format 3.*Upgrade"),
+    "newer": (b'{"format": 4, "other": 1}', "newer format 4.*Upgrade"),
     "no format": (b'{"tests": {}}', "lacks 'format'"),
     "deep": (b"[" * 10**6, "nested too deeply"),
     "long number": (b"9" * 10**6, "thousands of digits"),
@@ -184,10 +262,11 @@ DAMAGE = {
     "bool": (RELEASED.replace(b"144", b"true"), "params is not a whole number"),
     "unknown key": (SAMPLE.replace(b'"params"', b'"mine": 1, "params"'), "unknown key 'mine'"),
     "format 2 as 1": (SAMPLE.replace(b'"format": 2', b'"format": 1'), "unknown key 'input_dtypes'"),
+    "format 3 as 2": (codec.encode(NEW).replace(b'"format": 3', b'"format": 2'), "key 'device'"),
     "text for bytes": (SAMPLE.replace(b"700", b'"1 GiB"'), "peak_bytes is not a whole number"),
     "unknown part": (SAMPLE.replace(b'{"forward": 0}', b'{"up": 0}'), "per_device is not an obj"),
     "endless run": (SAMPLE.replace(b"0..1,7", b"0..999999999"), "too many modules"),
-    "backward run": (SAMPLE.replace(b"0..1,7", b"7..1"), "7..1, which goes backwards"),
+    "backward run": (SAMPLE.replace(b"0..1,7", b"7..1"), "7..1} that goes backwards"),
     "no root": (SAMPLE.replace(b'"": {', b'"x": {'), "lacks the whole model's line"),
     "open conflict": (b"<<<<<<< HEAD\n" + SAMPLE, "starts at line 1 has no end"),
     "broken side": (b"<<<<<<< a\n" + SAMPLE + b"=======\n{\n>>>>>>> b\n", "one side of its merge"),

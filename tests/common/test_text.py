@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_flops.common.folding import folded, unfolded
+from pytest_flops.common.folding import folded, unfolded, unfolded_size
 from pytest_flops.common.text import percent_change, printable, rounded, rounded_bytes, rounded_pair
 
 
@@ -62,7 +62,9 @@ def test_a_label_unfolds_to_exactly_its_paths(stems, ends):
     runs = folded(paths)
     assert sorted(path for _, members in runs for path in members) == sorted(paths)
     for label, members in runs:
-        assert sorted(unfolded(label, len(members))) == sorted(members)
+        assert sorted(unfolded(label)) == sorted(members)
+        count, longest = unfolded_size(label)
+        assert (count, longest >= max(map(len, members))) == (len(members), True)
 
 
 def test_control_characters_are_escaped():

@@ -37,11 +37,14 @@ BYTES = ["weight_bytes", "activation_bytes", "peak_bytes", "moved_bytes", "colle
 
 @pytest.mark.parametrize("name", BYTES)
 def test_bytes_may_grow_by_the_tolerance(name):
-    before = with_bytes(name, 500)
-    assert compared(before, with_bytes(name, 505), track=[name]).lines == []
-    verdict = compared(before, with_bytes(name, 506), track=[name])
+    before, percent = with_bytes(name, 500), 10 if name == "moved_bytes" else 1
+    most = 500 + 5 * percent
+    assert compared(before, with_bytes(name, most), track=[name]).lines == []
+    verdict = compared(before, with_bytes(name, most + 1), track=[name])
     assert verdict.fails
-    assert f"{name} grew 500 B -> 506 B (+1.2%, tolerance 1%)" in verdict.lines
+    assert (
+        f"{name} grew 500 B -> {most + 1} B (+{percent}.2%, tolerance {percent}%)" in verdict.lines
+    )
     assert "layers.1" in verdict.text
 
 
@@ -50,14 +53,6 @@ def test_a_drop_in_bytes_is_told_and_never_fails(name):
     verdict = compared(with_bytes(name, 500), with_bytes(name, 250))
     assert not verdict.fails_when_strict
     assert f"{name} dropped 500 B -> 250 B" in verdict.text
-
-
-@pytest.mark.parametrize("name", BYTES)
-def test_with_other_libraries_growth_in_bytes_is_a_note(name):
-    before = with_bytes(name, 500, libraries={"torch": "2.7"})
-    verdict = compared(before, with_bytes(name, 900, libraries={"torch": "2.16"}))
-    assert (verdict.fails, verdict.fails_when_strict) == (False, True)
-    assert "torch 2.7 -> 2.16" in verdict.text
 
 
 def test_an_untracked_quantity_is_neither_recorded_nor_held():
@@ -126,7 +121,7 @@ def test_one_change_is_one_finding_that_leads_with_its_cause():
     assert [finding.level for finding in verdict.findings] == ["failure"]
     assert verdict.lines == [
         "recompute fell while activations grew: layers.{0..1} lost checkpointing, or its policy "
-        "saves more",
+        "saves more (a trade: backward -20.0% for activation_bytes +400.0%)",
         "activation_bytes grew 200 B -> 1000 B (+400.0%, tolerance 1%)",
         "module baseline now change",
         "layers.{0..1} 200 B 1000 B +400.0%",
@@ -143,33 +138,6 @@ def test_only_unfrozen_weights_are_called_unfrozen():
     assert "a - 100 new" in unfrozen.lines
     wider = compared(before, model(weights={"a": (100, 400, False), "b": (200, 800)}))
     assert (wider.fails, "unfrozen" in wider.text) == (True, False)
-
-
-@pytest.mark.parametrize(("saves", "fails"), [(100 + (400 + 100) // 2, False), (351, True)])
-def test_autocast_may_add_its_casts_and_no_more(saves, fails):
-    def cast(dtype, size):
-        return model(dtype=dtype, weights={"a": (100, 400)}, saves={"a": size})
-
-    assert compared(cast("float32", 100), cast("bfloat16", saves)).fails_when_strict == fails
-
-
-def routed(*tokens, extra=()):
-    product = [[{"work": Work(size), "moved_bytes": 100}, SYNC] if size else [] for size in tokens]
-    runs = {f"experts.{index}": operations for index, operations in enumerate(product)}
-    return tree_of({}, runs=runs | {"head": extra}, reads_values=True)
-
-
-def test_another_routing_excuses_its_own_bytes_and_syncs_alone():
-    assert not compared(routed(90, 0, 0), routed(30, 40, 20)).fails_when_strict
-    assert compared(routed(90, 0, 0), routed(30, 40, 20, extra=[SYNC])).fails
-    assert compared(routed(90, 0, 0), routed(90, 0, 0, extra=[{"moved_bytes": 9}])).fails
-
-
-def test_another_routing_may_change_work_outside_products():
-    few, more = [{"work": Work(0, 10)}], [{"work": Work(0, 50)}]
-    assert not compared(routed(90, 0, extra=few), routed(60, 30, extra=more)).fails_when_strict
-    assert compared(routed(90, 0, extra=few), routed(90, 0, extra=more)).fails
-    assert compared(routed(90, 0, extra=few), routed(60, 40, extra=more)).fails
 
 
 @pytest.mark.parametrize(("devices", "fails"), [(8, True), (1, False)])

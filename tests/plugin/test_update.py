@@ -212,7 +212,7 @@ def test_each_printed_command_updates_its_test(project):
     ("damage", "said"),
     [
         (lambda text: text[:99], "not valid JSON at line"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade pytest-flops"),
+        (lambda text: text.replace('"format": 2', '"format": 4'), "Upgrade pytest-flops"),
     ],
 )
 @pytest.mark.parametrize("flags", [[], [UPDATE, PRUNE]])
