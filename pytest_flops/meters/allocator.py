@@ -39,7 +39,7 @@ def add_reserved_bytes(trace: Trace, device: Device) -> None:
         if device.platform == "cuda" and _JAX_SHARE * device.memory < reserved <= room:
             tree.remark(
                 f"The step fits only if JAX may take {rounded_bytes(reserved)}, which is more than "
-                "its default of 75% of the GPU. Set XLA_PYTHON_CLIENT_MEM_FRACTION for the real run."
+                "its default of 75% of the GPU. Raise XLA_PYTHON_CLIENT_MEM_FRACTION to run it."
             )
     elif _has_expandable_segments():
         # Free pages are then mapped to wherever they are needed, so only the last one is wasted.
