@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_flops.model.operation import Phase
@@ -10,7 +10,6 @@ from pytest_flops.model.peak import MemoryKind, Moment, Peak
 from pytest_flops.model.trace import Block, Free, Trace
 
 _TIMELINE_LENGTH = 240
-_KIND_NAMES = tuple(map(str, MemoryKind))
 
 
 class MemoryUse(NamedTuple):
@@ -23,60 +22,45 @@ class MemoryUse(NamedTuple):
     retained_bytes: int
 
 
-def follow_memory(trace: Trace, activations: Container[Block]) -> MemoryUse:
-    def kind_of(block: Block) -> MemoryKind:
-        if block.kind is not MemoryKind.TEMPORARIES:
-            return block.kind
-        if block in activations:
-            return MemoryKind.ACTIVATIONS
-        return MemoryKind.OUTPUTS if block in trace.returned else block.kind
+def follow_memory(trace: Trace, activations: Iterable[Block]) -> MemoryUse:
+    # A block that the engine knew only as a temporary may have been returned, or saved.
+    found = dict.fromkeys(trace.returned, MemoryKind.OUTPUTS)
+    found |= dict.fromkeys(activations, MemoryKind.ACTIVATIONS)
+    kinds = {block: kind for block, kind in found.items() if block.kind is MemoryKind.TEMPORARIES}
 
-    # The start of the step is a moment too, so an empty block stands for it.
-    start = Block(0, MemoryKind.TEMPORARIES, trace.tree.root, Phase.FORWARD)
-    changes: list[Block | Free] = [start]
-    for event in trace.events:
-        if type(event) is Free or (type(event) is Block and not event.is_given):
-            changes.append(event)
-    totals = _totals(trace.given, changes, on_host=False)
-    stride = -(-len(totals) // _TIMELINE_LENGTH)
-    positions = list(totals)
-    fullest = {
-        max(positions[first : first + stride], key=totals.__getitem__)
-        for first in range(0, len(positions), stride)
-    }
-
-    by_kind = dict.fromkeys(_KIND_NAMES, 0)
+    by_kind = dict.fromkeys(map(str, MemoryKind), 0)
     for block in trace.given:
-        by_kind[kind_of(block)] += 0 if block.is_on_host else block.nbytes
-    kept: set[Block] = set()
-    timeline = []
-    for position, change in enumerate(changes):
-        if isinstance(change, Free):
-            kept.discard(block := change.block)
-            by_kind[kind_of(block)] -= 0 if block.is_on_host else block.nbytes
-        elif not change.is_on_host:
-            kept.add(change)
-            by_kind[kind_of(change)] += change.nbytes
-            if position in fullest:
-                phase = "forward" if change.phase is Phase.FORWARD else "backward"
-                timeline.append(Moment(totals[position], change.owner.path, phase, dict(by_kind)))
+        by_kind[kinds.get(block, block.kind)] += 0 if block.is_on_host else block.nbytes
+    on_device = sum(by_kind.values())
+    on_host = most_on_host = sum(block.nbytes for block in trace.given if block.is_on_host)
+    timeline = [Moment(on_device, "", "forward", dict(by_kind))]
+    alive: set[Block] = set()
 
-    highest = max(timeline, key=lambda moment: moment.bytes)
-    return MemoryUse(
-        Peak(*highest, tuple(timeline)),
-        max(_totals(trace.given, changes, on_host=True).values(), default=0),
-        sum(block.nbytes for block in kept if block.kind is MemoryKind.TEMPORARIES),
-    )
+    events = trace.events
+    stride = len(events) // _TIMELINE_LENGTH + 1
+    for first in range(0, len(events), stride):
+        most, fullest = -1, None
+        for event in events[first : first + stride]:
+            if type(event) is Free:
+                alive.discard(block := event.block)
+                change = -block.nbytes
+            elif type(event) is Block and not event.is_given:
+                alive.add(block := event)
+                change = block.nbytes
+            else:
+                continue
+            if block.is_on_host:
+                on_host += change
+                most_on_host = max(most_on_host, on_host)
+                continue
+            on_device += change
+            by_kind[kinds.get(block, block.kind)] += change
+            if block is event and on_device > most:
+                most, fullest = on_device, (block, dict(by_kind))
+        if fullest is not None:
+            phase = "forward" if fullest[0].phase is Phase.FORWARD else "backward"
+            timeline.append(Moment(most, fullest[0].owner.path, phase, fullest[1]))
 
-
-def _totals(given: Iterable[Block], changes: list[Block | Free], on_host: bool) -> dict[int, int]:
-    """Return the bytes alive on one side after each allocation there, by its position."""
-    alive = sum(block.nbytes for block in given if block.is_on_host == on_host)
-    totals = {0: alive}
-    for position, change in enumerate(changes):
-        if isinstance(change, Free):
-            if change.block.is_on_host == on_host:
-                alive -= change.block.nbytes
-        elif change.is_on_host == on_host:
-            totals[position] = alive = alive + change.nbytes
-    return totals
+    kept = (one for one in alive if one.kind is MemoryKind.TEMPORARIES and not one.is_on_host)
+    peak = Peak(*max(timeline, key=lambda moment: moment.bytes), tuple(timeline))
+    return MemoryUse(peak, most_on_host, sum(block.nbytes for block in kept))

@@ -27,7 +27,8 @@ def add_sums(trace: Trace) -> None:
             if event.sharers:
                 _record_shared(event, (event.owner, *event.sharers))
             else:
-                _record(event.owner, event.operation, event.phase, event.repeats)
+                key, records = (event.operation, event.phase), event.owner.records
+                records[key] = records.get(key, 0) + event.repeats
     read = functools.cache(functools.partial(readings, has_device=trace.tree.device is not None))
 
     @functools.cache  # Equal layers have equal records, which are then read only once.

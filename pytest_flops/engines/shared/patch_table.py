@@ -76,6 +76,15 @@ class PatchTable(Patches):
         self.replacements.append((owner, name, vars(owner).get(name, self.ABSENT)))
         super().set(owner, name, value)
 
+    @contextlib.contextmanager
+    def lifted(self, keep: Callable[[object, str], bool] | None = None) -> Iterator[None]:
+        """Put the original attributes back for a block, except where `keep(owner, name)`."""
+        with Patches() as originals:
+            for owner, name, original in reversed(self.replacements):
+                if keep is None or not keep(owner, name):
+                    originals.set(owner, name, original)
+            yield
+
     def _install(self, module: str, path: str, row: Patch) -> None:
         *holders, name = path.split(".")
         owner = functools.reduce(getattr, holders, sys.modules[module])
@@ -120,8 +129,7 @@ class _Imports:
             lifted.set(self, "_is_busy", True)
             for table in reversed(self._tables):
                 lifted.enter_context(table.paused())
-                for replacement in reversed(table.replacements):
-                    lifted.set(*replacement)
+                lifted.enter_context(table.lifted())
             execute(module)
         for table in self._tables:
             waiting, table.waiting = table.waiting, []

@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pytest_flops.common.errors import FlopsError
+from pytest_flops.common.text import first_few
 from pytest_flops.engines.shared import patching
 from pytest_flops.engines.torch import activity, callers
 from pytest_flops.engines.torch.abstract.values import NeedsValues, Read
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
 from pytest_flops.engines.torch.forms import CPU, real_device
 from pytest_flops.engines.torch.isolation import caches, process
-from pytest_flops.engines.torch.passes import Step
+from pytest_flops.engines.torch.passes import Step, drops_graph
 from pytest_flops.engines.torch.run import Run
 from pytest_flops.engines.torch.settings import RAISED, USUAL, Settings
 from pytest_flops.model.options import Options
 from pytest_flops.model.tree import Tree, Uncounted
 
 _log = logging.getLogger("pytest_flops")
+_MOST_ATTEMPTS = 8
+_STARTED_AGAIN = "The count started again"
 
 # C++ raises a plain RuntimeError for each of these, so only the text tells them apart.
 _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer")
@@ -36,25 +39,89 @@ def count(
     __tracebackhide__ = True
     limits = None if options.execute == "always" else USUAL
     settings = Settings(options, device_of(model), limits, options.execute == "sample")
-    earlier: list[Uncounted] = []
-    reads: list[Read] = []
-    while True:
-        run = Run(model, settings)
-        with isolated(run):
-            Step(run, model).take(args, kwargs)
+    attempts = _Attempts(settings)
+    for _ in range(_MOST_ATTEMPTS):
+        run = Run(model, attempts.settings)
+        try:
+            with isolated(run):
+                Step(run, model).take(args, kwargs)
+        except Exception as error:
+            if not attempts.retries_with_graph(model, error):
+                raise
+        else:
+            if not attempts.starts_again(run):
+                return attempts.finish(run)
+    reasons = "".join(f"\n  {reason}" for reason in attempts.reasons)
+    raise FlopsError(
+        f"The count was started {_MOST_ATTEMPTS} times, and each time the model needed something "
+        f"else:{reasons}\nClear those caches before the count, or count with "
+        ".using(execute='always')."
+    )
+
+
+class _Attempts:
+    """Decides whether a count starts again, and keeps the reasons for the report.
+
+    The settings only ever move towards more values, and each cache causes one restart at most.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.reasons: list[str] = []
+        self._reads: list[Read] = []
+        self._hidden_work: list[Uncounted] = []
+        self._cleared: set[str] = set()
+
+    def retries_with_graph(self, model: object, error: Exception) -> bool:
+        """A module that takes a gradient in its own forward pass fails under `no_grad`."""
+        if isinstance(error, FlopsError) or not drops_graph(model, self.settings):
+            return False
+        self.settings = dataclasses.replace(self.settings, needs_graph=True)
+        self._note(f"with an autograd graph, since under no_grad the module raised: {error}")
+        return True
+
+    def starts_again(self, run: Run) -> bool:
+        __tracebackhide__ = True
         read = run.context.values.first_read
-        if read is None and run.found_cached_table:
-            _log.debug("Starting the count again, without a table that an lru_cache held.")
-            continue
+        # A tensor that the model makes from a list looks older than the count too. A cache that
+        # has one as its key would be found in every attempt.
+        filled = {table.name for table in run.cached_tables if table.was_read} - self._cleared
+        self._cleared |= {table.name for table in run.cached_tables}
         if read is None:
-            for item in earlier:  # a cache may keep the model from doing it twice
-                run.tree.cannot_count(item)
-            _list_unseen_work(run.tree, reads)
-            run.tree.reads_values = settings.executes and bool(reads)
-            return run.close()
-        reads.append(read)
-        earlier += [item for item in run.tree.uncounted if item.hidden]
-        settings = _with_more_values(run, read)
+            self.reasons += (f"The cache of {name} held a table." for name in sorted(filled))
+            return bool(filled)
+        self._reads.append(read)
+        self._hidden_work += [item for item in run.tree.uncounted if item.hidden]
+        if read.deferred and self.settings.limits == USUAL:
+            self.settings = dataclasses.replace(self.settings, limits=RAISED)
+            self._note(f"with larger real tensors, since {read}")
+        elif run.context.values.can_execute and not self.settings.executes:
+            self.settings = dataclasses.replace(self.settings, limits=None, samples=False)
+            self._note(f"and ran the model's arithmetic, since {read}")
+        else:
+            raise FlopsError(cannot_execute(run, read))
+        return True
+
+    def _note(self, how: str) -> None:
+        self.reasons.append(f"{_STARTED_AGAIN} {how}")
+        _log.debug("%s", self.reasons[-1])
+
+    def finish(self, run: Run) -> Tree:
+        tree = run.tree
+        for item in self._hidden_work:  # A cache may keep the model from doing that work twice.
+            tree.cannot_count(item)
+        _list_unseen_work(tree, self._reads)
+        tree.reads_values = self.settings.executes and bool(self._reads)
+        for reason in self.reasons:
+            if reason.startswith(_STARTED_AGAIN):
+                tree.remark(reason)
+        # This remark is the same whether or not an earlier test has filled the caches.
+        if names := sorted(self._cleared):
+            tree.remark(
+                f"The cache of {first_few(names, 3)} holds tensors. The count empties it, and "
+                "starts again if it was filled, so that the work of building them always counts."
+            )
+        return run.close()
 
 
 def _list_unseen_work(tree: Tree, reads: list[Read]) -> None:
@@ -63,18 +130,6 @@ def _list_unseen_work(tree: Tree, reads: list[Read]) -> None:
         if read.is_work and not any(item.hidden for item in tree.uncounted):
             reason = "it runs in compiled code or in another thread, where it cannot be seen"
             tree.cannot_count(Uncounted(read.what, read.module, reason))
-
-
-def _with_more_values(run: Run, read: Read) -> Settings:
-    __tracebackhide__ = True
-    settings = run.context.settings
-    if read.deferred and settings.limits == USUAL:
-        _log.debug("Starting the count again, with larger real tensors: %s", read)
-        return dataclasses.replace(settings, limits=RAISED)
-    if settings.options.execute == "never" or run.context.values.has_abstract or settings.executes:
-        raise FlopsError(cannot_execute(run, read))
-    _log.debug("Starting the count again, and executing the model: %s", read)
-    return dataclasses.replace(settings, limits=None, samples=False)
 
 
 def cannot_execute(run: Run, read: Read) -> str:
@@ -122,14 +177,15 @@ def isolated(run: Run) -> Iterator[None]:
 
 def _forget_cached_tables(run: Run) -> None:
     storages, given = run.context.meters.storages, run.context.substitutes.memory()
-    run.found_cached_table = caches.forget_cached_tables(storages, given)
+    run.cached_tables = caches.forget_cached_tables(storages, given)
 
 
 def _failed_read(run: Run, error: BaseException) -> Read | None:
-    """What failed, if it might not have on real tensors."""
-    settings, meters = run.context.settings, run.context.meters
-    can_run = settings.options.execute != "never" and not run.context.values.has_abstract
-    can_run &= not settings.is_block
+    """Return the use of a value that raised this error, if real tensors might not have."""
+    settings, meters, values = run.context.settings, run.context.meters, run.context.values
+    if isinstance(error, TypeError) and values.first_stand_in is not None:
+        return values.first_stand_in
+    can_run, was_exposed = values.can_execute, meters.storages.allocations.was_exposed
     text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
     if settings.executes or (isinstance(error, FlopsError) and not isinstance(error, HasNoValues)):
         return None
@@ -137,7 +193,7 @@ def _failed_read(run: Run, error: BaseException) -> Read | None:
         what, is_work = error.use, error.is_work
     elif any(symptom in text for symptom in _NO_MEMORY):
         what, is_work = "code outside PyTorch", True
-    elif can_run and (_OTHER_LAYOUT in text or (text and meters.storages.allocations.was_exposed)):
+    elif can_run and (_OTHER_LAYOUT in text or (text and was_exposed)):
         what, is_work = "a tensor's memory", False
     else:
         if (

@@ -222,27 +222,38 @@ def decompose(op: OpOverload, *args: object, **kwargs: object) -> object:
 @contextlib.contextmanager
 def kernel_wrapped(op: OpOverload, around: _Function) -> Iterator[None]:
     """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
-    library = torch.library.Library(op.namespace, "IMPL")
+    # `torch.library.Library` would cost more than the rest of a small model's count.
+    library = _C._dispatch_library("IMPL", op.namespace, "")
     try:
         for key in _autograd_keys():
             kernel = functools.partial(_with_keys, around, _kernel_of(op, key))
-            library.impl(op, kernel, key, with_keyset=True)
+            library.impl(op.name(), key, kernel, True)
         yield
     finally:
-        library._destroy()
+        library.reset()
 
 
 def _kernel_of(op: OpOverload, key: str) -> _Function:
-    if hasattr(torch.library, "get_kernel"):
+    if not _is_only_composite(op) and hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(op, key).call_boxed
 
     def call(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        if _is_only_composite(op):
+            return decompose(op, *args, **kwargs)
         for alias in ("Autograd", "CompositeImplicitAutograd"):
             if has_kernel(op, alias):
                 return op._op_dk(getattr(DispatchKey, alias), *args, **kwargs)
         return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
 
     return call
+
+
+@functools.cache
+def _is_only_composite(op: OpOverload) -> bool:
+    """Ask this before wrapping the operator, since our own kernels would change the answer."""
+    others = ("Autograd", "CPU", "CUDA", *_autograd_keys())
+    is_special = any(has_kernel(op, key) for key in others)
+    return has_kernel(op, "CompositeImplicitAutograd") and not is_special
 
 
 @functools.cache
@@ -319,6 +330,21 @@ def free_without_recursion(node: AutogradNode) -> None:
 
 def keep_alive_with(node: Any, key: object, value: object) -> None:
     node.metadata[key] = value
+
+
+def gradient_hooks(weight: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
+    """Return the hooks that run when a weight's gradient has been accumulated."""
+    hooks = list((weight._post_accumulate_grad_hooks or {}).values())
+    # `_apply_optimizer_in_backward` hooks autograd's own node, whose hooks cannot be read.
+    if optimizers := getattr(weight, "_in_backward_optimizers", None):
+
+        def step(weight: torch.Tensor) -> None:
+            for optimizer in optimizers:
+                optimizer.step()
+            weight.grad = None
+
+        hooks.append(step)
+    return hooks
 
 
 def is_accumulating() -> bool:

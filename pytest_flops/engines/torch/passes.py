@@ -18,6 +18,7 @@ from pytest_flops.engines.torch.isolation.substitutes import as_input
 from pytest_flops.engines.torch.module_tree import modules_in
 from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.engines.torch.run import Run
+from pytest_flops.engines.torch.settings import Settings
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.options import bad_loss, bound_method, setup_result
 from pytest_flops.model.spec import Spec, describe
@@ -34,6 +35,7 @@ class Step:
         self._tree = run.tree
         self._context = run.context
         self._meters = run.context.meters
+        self._settings = run.context.settings
         self._options = run.context.settings.options
         self._substitutes = run.context.substitutes
 
@@ -48,11 +50,37 @@ class Step:
                 self._tree.arguments += specs_in((args, sorted(kwargs.items())))
             if not self._run.modules.is_built:
                 self._build(args, kwargs)
-            outputs = [self._forward(args, kwargs)]
+            before = compat.next_sequence_number()
+            has_graph = torch.is_grad_enabled() and not drops_graph(self._model, self._settings)
+            with torch.set_grad_enabled(has_graph):
+                held = [self._forward(args, kwargs)]
             if self._options.step:
                 self._check_step()
-            elif self._options.backward and torch.is_grad_enabled():
-                self._backward(outputs, first_node)
+            elif has_graph and self._options.backward:
+                self._backward(held, first_node)
+            elif has_graph and compat.next_sequence_number() > before:
+                self._remark_on_graph()
+                self._meters.recorder.start_backward(())
+            self._let_go(held)
+            del args, kwargs  # What `setup` made ends with the step too.
+
+    def _let_go(self, held: list[object]) -> None:
+        """Drop the outputs, which frees what was saved by the nodes that no gradient reached."""
+        recorder = self._meters.recorder
+        # The outputs' own memory stays for now, or it would be taken for something that was saved.
+        outputs = self._meters.storages.under([*nest.leaves(held, torch.Tensor, nest.is_data)])
+        held.clear()
+        if recorder.is_in_backward:
+            recorder.end_backward()
+        recorder.trace.returned.update(filter(None, (one.block for one in outputs)))
+
+    def _remark_on_graph(self) -> None:
+        if not self._settings.needs_graph:
+            self._tree.remark(
+                "The function builds an autograd graph although backward=False, so its peak holds "
+                "the activations that the graph saves. For inference, run it under "
+                "torch.no_grad()."
+            )
 
     def _substituted(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
         substitutes, modules = self._substitutes, self._run.modules
@@ -73,7 +101,7 @@ class Step:
 
         args = tuple(substitute(str(position), arg) for position, arg in enumerate(args))
         kwargs = {name: substitute(repr(name), arg) for name, arg in kwargs.items()}
-        if self._context.settings.executes and self._context.values.has_abstract:
+        if self._settings.executes and self._context.values.has_abstract:
             raise FlopsError(
                 "execute='always' needs values, but the model or its arguments are abstract (on "
                 "the meta device). Use real ones, or leave execute at 'auto'."
@@ -137,7 +165,7 @@ class Step:
             )
 
     def _backward(self, held: list[object], first_node: int) -> None:
-        """`held` has the only reference to the output, which is dropped afterwards."""
+        """`held` has the only reference to the output. The loss and the seeds are added to it."""
         __tracebackhide__ = True
         meters = self._meters
         if self._options.loss is not None:
@@ -153,12 +181,7 @@ class Step:
         retain = compat.reaches_node_before(roots, first_node)
         with note_backward_failure(), meters.ownership.changed(gradient_phase=Phase.BACKWARD):
             torch.autograd.backward(roots, seeds, retain_graph=retain)
-        # With those in a cache, which are alive for being returned, and not for being saved.
-        outputs = meters.storages.under([*nest.leaves(held, torch.Tensor, nest.is_data), seeds])
-        del roots, seeds
-        held.clear()  # what is released now was saved by a node that no gradient reached
-        meters.recorder.end_backward()
-        meters.recorder.trace.returned.update(filter(None, (one.block for one in outputs)))
+        held.append(seeds)
 
     def _loss(self, output: object) -> torch.Tensor:
         __tracebackhide__ = True
@@ -166,7 +189,7 @@ class Step:
         # A loss's memory is in the peak, but it is no activation of the model.
         with self._meters.storages.allocations.collecting() as blocks, self._aside(hidden=False):
             loss = self._options.loss(output)
-        self._meters.recorder.left_out = blocks
+        self._meters.recorder.left_out += blocks
         if not isinstance(loss, torch.Tensor):
             raise bad_loss(type(loss).__name__)
         if not is_inexact(loss) or loss.numel() != 1:
@@ -174,7 +197,7 @@ class Step:
         return loss
 
     def _seed(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._context.settings.executes or not is_plain(tensor) or compat.inner_tensors(tensor):
+        if self._settings.executes or not is_plain(tensor) or compat.inner_tensors(tensor):
             return _ones_like(tensor)
         with compat.modes_paused():  # laid out as `ones_like` would
             form = Form.of(torch.empty_like(Form.of(tensor).on("meta")), tensor.device)
@@ -188,6 +211,12 @@ class Step:
                 "model should have one, return its tensors without detaching them, or pick the "
                 "loss with .using(loss=...). Otherwise say .using(backward=False)."
             )
+
+
+def drops_graph(model: object, settings: Settings) -> bool:
+    """Return whether the count runs under `no_grad`. A function is always counted as written."""
+    is_inference = not (settings.options.backward or settings.is_step or settings.needs_graph)
+    return is_inference and isinstance(model, torch.nn.Module) and torch.is_grad_enabled()
 
 
 def _roots(model: object, arguments: list[tuple[int | str, object]]) -> dict[str, torch.nn.Module]:

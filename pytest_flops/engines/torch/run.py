@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -28,12 +29,14 @@ from pytest_flops.engines.torch.intercept.modules import ModuleCalls
 from pytest_flops.engines.torch.intercept.optimizers import Optimizers
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.engines.torch.isolation import process
+from pytest_flops.engines.torch.isolation.caches import CachedTable
 from pytest_flops.engines.torch.isolation.journal import Journal
 from pytest_flops.engines.torch.isolation.substitutes import Substitutes
 from pytest_flops.engines.torch.memory.allocations import Allocations
 from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.module_tree import ModuleTree
 from pytest_flops.engines.torch.outside.escapes import Escapes
+from pytest_flops.engines.torch.outside.logged_numbers import LoggedNumbers
 from pytest_flops.engines.torch.outside.native import NativeCode
 from pytest_flops.engines.torch.outside.readers import Readers
 from pytest_flops.engines.torch.ownership import Ownership
@@ -58,7 +61,7 @@ class Run:
         )
         self._trace = Trace(self.tree)
         self._leaves: list[torch.Tensor] = []
-        self.found_cached_table = False  # so the pass has missed the work of building it
+        self.cached_tables: list[CachedTable] = []  # The pass has used these function caches.
         self.context = self._context(settings)
         self.modules = ModuleTree(self.tree, self.context.meters.storages)
         self.escapes = Escapes(self.context, self.modules.modules)
@@ -76,7 +79,7 @@ class Run:
         storages = Storages(Allocations(trace, ownership.here))
         fused = FusedCalls(ownership, recorder, storages)
         meters = Meters(self.tree, Activity(), ownership, recorder, storages, fused)
-        values = Values(settings, ownership, storages)
+        values, limits = Values(settings, ownership, storages), settings.limits
         return Context(
             settings,
             Rules(settings.options.costs, self._model),
@@ -86,7 +89,7 @@ class Run:
             StandIns(meters, values),
             journal,
             Substitutes(settings, storages, values),
-            None if settings.limits is None else Planner(values, storages, settings.limits),
+            None if limits is None else Planner(values, storages, limits, settings.options.device),
             Sampler(meters, values) if settings.samples else None,
         )
 
@@ -101,6 +104,7 @@ class Run:
         with PatchTable(context.meters.activity, activity.paused) as patches:
             process.run_eagerly(patches)
             Readers(context, self.escapes).install(patches)
+            LoggedNumbers(context).install(patches)
             composites.install(patches)
             CheckpointPolicies(context.meters.activity).install(patches)
             BackwardPasses(context, self._leaves).install(patches)
@@ -116,7 +120,15 @@ class Run:
             with context.meters.activity.turned(on=True), mode:
                 yield
         self.modules.record_lazy_weights()
-        context.meters.storages.allocations.close()
+        self._end_step()
+
+    def _end_step(self) -> None:
+        """Free what only garbage or a cache of PyTorch holds, so that it is not seen as a leak."""
+        allocations = self.context.meters.storages.allocations
+        if self.tree.device is not None and allocations.survivors:
+            torch.clear_autocast_cache()
+            gc.collect(1)  # The collector was off, so all that the step made is still young.
+        allocations.close()
 
     def close(self) -> Tree:
         self.context.meters.storages.real.close()

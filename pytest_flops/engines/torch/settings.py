@@ -32,6 +32,7 @@ class Settings:
     device: torch.device  # where specs become tensors
     limits: Limits | None = USUAL  # None if everything really runs
     samples: bool = False  # random numbers stand for the computed values that the model reads
+    needs_graph: bool = False  # The module cannot run under `no_grad`.
     is_block: bool = False  # The code is a `watch` block, which cannot be started again.
 
     @property

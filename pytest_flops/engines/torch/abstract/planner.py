@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from pytest_flops.engines.torch.settings import Limits
 from pytest_flops.model.operation import Operation, Work
 
 _CHEAP_ELEMENTS = 1 << 20
+_MOST_PLANS = 10_000
 _ALWAYS_AFFORDABLE = 1 << 16  # bytes of a result that is made even when the total is used up
 _AS_THEY_ARE = frozenset(
     {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -61,6 +63,7 @@ class Plan:
     operation: Operation | None = None  # None if the rule must see each call
     written: tuple[tuple[int, Form], ...] = ()
     view: Form | None = None  # set if the result is just one view of the first operand
+    output: Output | None = None  # This is set if the call only reads, and makes one new tensor.
     runs: bool = False
     is_steady: bool = False  # the first run's `operation` holds for the others
     needs_values: bool = False
@@ -68,16 +71,27 @@ class Plan:
 
 
 RUN = Plan(runs=True)
+_Plans = dict[tuple[object, ...], Plan]
+
+
+@functools.lru_cache(maxsize=8)
+def _plans_for(limits: Limits, device: object, default_dtype: torch.dtype) -> _Plans:
+    """Return the plans that earlier counts with these settings have made."""
+    return {}
 
 
 class Planner:
     """Runs what is cheap and known, and works out the shapes of everything else."""
 
-    def __init__(self, values: Values, storages: Storages, limits: Limits) -> None:
+    def __init__(self, values: Values, storages: Storages, limits: Limits, device: object) -> None:
         self._values = values
         self._storages = storages
         self._limits = limits
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        # A user's operator may get another kernel or formula, so its plans end with the count.
+        self._own_plans: _Plans = {}
+        self._lasting_plans = _plans_for(limits, device, torch.get_default_dtype())
+        if len(self._lasting_plans) > _MOST_PLANS:
+            self._lasting_plans.clear()
         self._is_frugal = False
 
     @contextlib.contextmanager
@@ -94,23 +108,22 @@ class Planner:
     ) -> tuple[Plan, list[torch.Tensor]]:
         """The plan for a call, and its tensor operands."""
         tensors: list[torch.Tensor] = []
-        storages, limits = self._storages, self._limits
-        is_full = (
-            storages.real.bytes_alive >= limits.together or storages.real.bytes_ever >= limits.ever
-        )
+        real, limits = self._storages.real, self._limits
+        is_full = real.bytes_alive >= limits.together or real.bytes_ever >= limits.ever
         key: list[object] = [id(operator), self._is_frugal, is_full]
         self._describe(args, key, tensors)
         if kwargs:
             key.extend(kwargs)
             self._describe(kwargs.values(), key, tensors)
         signature = tuple(key)
-        plan = self._plans.get(signature)
+        plans = self._lasting_plans if operator.is_builtin else self._own_plans
+        plan = plans.get(signature)
         if plan is None:
             limit = _ALWAYS_AFFORDABLE if is_full else limits.each
             plan = self._decide(operator, args, kwargs, tensors, limit)
             if plan is RUN and _depends_on_signature_alone(operator, tensors):
                 plan = Plan(runs=True, is_steady=True)
-            self._plans[signature] = plan
+            plans[signature] = plan
         return plan, tensors
 
     def _describe(
@@ -240,8 +253,11 @@ def _skipped(
         for position, (tensor, twin) in enumerate(zip(tensors, twins, strict=True))
         if id(tensor) in written
     )
-    if isinstance(plan.result, Output) and plan.result.base == 0 and not plan.written:
-        plan.view = plan.result.form
+    if isinstance(plan.result, Output) and not plan.written:
+        if plan.result.base == 0:
+            plan.view = plan.result.form
+        elif plan.result.base is None and operator.name not in FACTORIES:
+            plan.output = plan.result
     return plan
 
 

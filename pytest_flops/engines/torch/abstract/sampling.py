@@ -26,7 +26,7 @@ from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import is_inexact
 from pytest_flops.model.operation import Phase
-from pytest_flops.model.tree import module_label
+from pytest_flops.model.tree import Node, module_label
 
 _Value = TypeVar("_Value")
 
@@ -48,6 +48,7 @@ class Sampler:
         self._meters = meters
         self._values = values
         self._reads: collections.Counter[str] = collections.Counter()
+        self._numbers: dict[Node, int] = {}
         # Boolean tensors that are too large to make, and have one value throughout.
         self._constants: dict[int, tuple[weakref.ref[Storage], bool]] = {}
 
@@ -141,12 +142,13 @@ class Sampler:
         return result
 
     def _draw(self, form: Form, position: int = 0) -> torch.Tensor:
-        path = self._meters.ownership.here().node.path
+        # Modules are numbered in the order of their first draws, so a rename changes no seed.
+        number = self._numbers.setdefault(self._meters.ownership.here().node, len(self._numbers))
         self._meters.tree.remark(
             "The model reads computed values, and seeded random numbers were sampled in their "
             "place. Figures that depend on those values, such as each expert's share, are examples."
         )
-        seed = zlib.crc32(repr((path, tuple(form.shape), position)).encode())
+        seed = zlib.crc32(repr((number, tuple(form.shape), position)).encode())
         with activity.paused():
             numbers = torch.rand(form.shape, generator=torch.Generator().manual_seed(seed))
             return numbers.to(form.device, form.dtype)

@@ -40,12 +40,23 @@ class Values:
 
     def __init__(self, settings: Settings, ownership: Ownership, storages: Storages) -> None:
         self._executes = settings.executes
+        self._may_execute = settings.options.execute != "never" and not settings.is_block
         self._ownership = ownership
         self._storages = storages
         self.first_read: Read | None = None
+        self.first_stand_in: Read | None = None  # The model got a stand-in for a number here.
         self.has_abstract = False  # the model or an argument has no values to run on
         self.on_first_stale: Callable[[], object] = lambda: None
         self._has_stale = False
+
+    @property
+    def can_execute(self) -> bool:
+        """This says whether the count could start again, and compute every value."""
+        return self._may_execute and not self.has_abstract
+
+    def note_stand_in(self, line: str) -> None:
+        path = self._ownership.here().node.path
+        self.first_stand_in = self.first_stand_in or Read("item()", path, line, deferred=False)
 
     def form_of(self, tensor: torch.Tensor) -> Form | None:
         """The tensor's form if its values are unknown."""

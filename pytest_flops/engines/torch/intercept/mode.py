@@ -42,6 +42,7 @@ class CountingMode(compat.DispatchMode):
         self._planner = context.planner
         self._ownership = context.meters.ownership
         self._storages = context.meters.storages
+        self._allocations = context.meters.storages.allocations
         self._recorder = context.meters.recorder
         self._tree = context.meters.tree
         self._meter = OperatorMeter(context.meters, context.masks)
@@ -150,12 +151,18 @@ class CountingMode(compat.DispatchMode):
         if kwargs and getattr(kwargs.get("device"), "type", None) == "meta":
             kwargs = {**kwargs, "device": CPU}  # taken from a weight that is on the meta device
         plan, tensors = self._planner.plan(operator, args, kwargs)
+        if plan.output is not None and plan.operation and self._context.sampler is None:
+            # Most calls that are no views come this way, so it is worth a path of its own.
+            reads = self._meter.read(tensors, frame)
+            made = self._allocations.new(plan.output.nbytes, frame, any_derived(reads))
+            self._recorder.record(plan.operation, frame, reads, (made,))
+            return weightless(plan.output.form, made)
         if plan.runs:
             args = self._planner.real_arguments(operator, args)
             return self._run(operator, frame, args, kwargs, tensors, plan)
         if plan.needs_values:
             return self._run_on_samples(operator, frame, args, kwargs, plan)
-        reads: list[Storage] = []
+        reads = []
         writes: list[Storage] = []
         if operator.is_view and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # A view shares its base's version counter.
@@ -188,7 +195,7 @@ class CountingMode(compat.DispatchMode):
         if type(result) is Output:
             if result.base is not None:
                 return weightless(result.form, self._storages.of(tensors[result.base]))
-            made.append(self._storages.allocations.new(result.nbytes, frame, is_derived))
+            made.append(self._allocations.new(result.nbytes, frame, is_derived))
             return weightless(result.form, made[-1])
         if type(result) is Operand:
             return tensors[result.position]

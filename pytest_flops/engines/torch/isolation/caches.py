@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -14,23 +15,28 @@ from pytest_flops.engines.torch.memory.storages import Storages
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def forget_cached_tables(storages: Storages, given: Container[Storage]) -> bool:
-    """Clear each `lru_cache` that holds a tensor which the count made or read.
+class CachedTable(NamedTuple):
+    """A function whose cache held a tensor that the count made or read."""
 
-    `given` is the memory of the model and its arguments. Returns whether a table was there before
-    the count, which has then missed the work of building it.
-    """
+    name: str
+    # The tensor seems to be older than the count, which then has missed the work of building it.
+    was_read: bool
+
+
+def forget_cached_tables(storages: Storages, given: Container[Storage]) -> list[CachedTable]:
+    """Clear every such cache. `given` is the memory of the model and its arguments."""
     read = {storage for storage in storages.real.inputs() if storage not in given}
-    if not (read or storages.allocations.survivors):  # the search takes longer than most counts
-        return False
-    was_filled = False
+    if not (read or storages.allocations.survivors):  # The search takes longer than most counts.
+        return []
+    cleared = []
     for function in [item for item in gc.get_objects() if type(item) is _CACHED_FUNCTION]:
         held = list(_held_by(function, storages)) if function.cache_info().currsize else []
-        is_read = not read.isdisjoint(held)
-        if is_read or any(storage.is_new for storage in held):
+        was_read = not read.isdisjoint(held)
+        if was_read or any(storage.is_new for storage in held):
             function.cache_clear()
-        was_filled |= is_read
-    return was_filled
+            name = getattr(function, "__qualname__", "a function")
+            cleared.append(CachedTable(f"{function.__module__}.{name}", was_read))
+    return cleared
 
 
 def _held_by(function: object, storages: Storages) -> Iterator[Storage]:

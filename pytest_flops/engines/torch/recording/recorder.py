@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from pytest_flops.engines.torch import callers, compat
 from pytest_flops.engines.torch.memory.allocations import Storage
@@ -25,7 +25,7 @@ class Recorder:
         self.lane = 0  # The calls from now on run in this lane.
         self.graph: object = None  # The calls from now on belong to this compiled graph.
         self.is_in_backward = False
-        self.left_out: Sequence[Block] = ()  # These are no activations, such as a loss's memory.
+        self.left_out: list[Block] = []  # These are no activations, such as a loss's memory.
         self._events = trace.events
 
     def record(
@@ -55,10 +55,9 @@ class Recorder:
         repeats: int = 1,
     ) -> None:
         """Write a call whether or not the running frame is muted."""
-        read, written = _blocks(reads), _blocks(writes)
-        self._events.append(
-            OpCall(operation, owner, phase, repeats, read, written, self.lane, self.graph)
-        )
+        blocks = _blocks(reads), _blocks(writes)
+        fields = operation, owner, phase, repeats, *blocks, self.lane, self.graph, ()
+        self._events.append(tuple.__new__(OpCall, fields))  # `OpCall(...)` takes twice as long.
 
     def record_host_sync(self, frame: Frame, reads: Iterable[Storage] = ()) -> None:
         self.record(_host_sync(callers.model_line()), frame, reads)
