@@ -6,7 +6,7 @@ JOBS ?= 2
 # DEMO_ENV=test saves an install where `make test` has run.
 DEMO_ENV ?= demo
 
-.PHONY: demo test matrix install-check zoo bench clean
+.PHONY: demo test matrix install-check zoo bench estimates clean
 
 demo: .venvs/$(DEMO_ENV)/ready
 	@sh scripts/demo.sh "$(CURDIR)/.venvs/$(DEMO_ENV)/bin/python"
@@ -36,6 +36,11 @@ zoo: .venvs/zoo/ready .venvs/test/ready
 bench: .venvs/bench/ready
 	@.venvs/bench/bin/python -m benchmarks $(if $(WRITE),--write) $(CASES)
 
+# MEASUREMENTS is the folder of published timings that docs/estimates.md describes.
+estimates: .venvs/estimates/ready
+	.venvs/estimates/bin/python -m benchmarks.estimates $(MEASUREMENTS) --count all
+	.venvs/estimates/bin/python -m benchmarks.estimates $(MEASUREMENTS)
+
 clean:
 	rm -rf .venvs
 
@@ -43,6 +48,7 @@ clean:
 .venvs/test/ready: PACKAGES = --group frameworks --group test --group lint --group models
 .venvs/bench/ready: PACKAGES = --group frameworks --group bench
 .venvs/zoo/ready: PACKAGES = torch==2.14.1 torchvision==0.29.1 timm --group test
+.venvs/estimates/ready: PACKAGES = torch==2.14.1 torchvision==0.29.1 timm jax==0.10.2 pyarrow
 .venvs/no-framework/ready: PACKAGES = --group test --group lower-bounds
 .venvs/oldest/ready: PACKAGES = --group test --group oldest
 .venvs/oldest/ready: override PYTHON = $(OLDEST_PYTHON)

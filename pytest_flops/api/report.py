@@ -152,6 +152,12 @@ class Figures(Flops):
         return None if nanoseconds is None else nanoseconds / 1e9
 
     @property
+    def seconds_by_bound(self) -> dict[str, float] | None:
+        """These are the parts of `seconds`, by what limits each kernel, such as its traffic."""
+        parts = self._report._tree.parts(self._node, "seconds", self._own)
+        return None if parts is None else {bound: time / 1e9 for bound, time in parts.items()}
+
+    @property
     def launches(self) -> int | None:
         """These are the kernels that a named device runs. A fused chain is one, and a view none."""
         return self._figure("launches")
@@ -299,6 +305,18 @@ class Report(ModuleReport):
     def fits(self) -> bool | None:
         """This is an estimate of whether the step fits the named device's memory."""
         return self._tree.fits
+
+    def largest(self, dim: str) -> int:
+        """Return an estimate of the largest size of a named dim at which the step fits the device.
+
+        It is 0 if no size fits. The model is counted again for each of about ten sizes.
+        """
+        return self._scaling.largest(dim)
+
+    @property
+    def unmeasured_share(self) -> float | None:
+        """This share of `seconds` rests on no measurement of the named device."""
+        return None if self.seconds is None else self._tree.unmeasured_share
 
     @property
     def uncounted(self) -> list[Uncounted]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
+from pytest_flops.api import fitting
 from pytest_flops.common.errors import ArgumentError, FlopsError, reject_unknown
 from pytest_flops.meters.sums import readings
 from pytest_flops.model.quantities import Combination, quantity_of
@@ -83,6 +84,9 @@ class Scaling:
             if expression.subs({_symbol(d): size for d, size in unseen.items()}) != figure(unseen):
                 raise inexact(_described(unseen))
         return expression
+
+    def largest(self, dim: str) -> int:
+        return fitting.largest(self._tree, dim, self._dims, self._try)
 
     def _require_dims(self) -> None:
         if not self._dims:

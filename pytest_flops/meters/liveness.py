@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.peak import MemoryKind, Moment, Peak
 from pytest_flops.model.trace import Block, Free, Trace
+from pytest_flops.model.tree import Node
 
 _TIMELINE_LENGTH = 240
 
@@ -18,8 +20,8 @@ class MemoryUse(NamedTuple):
     peak: Peak  # The peak is that of the device.
     host_bytes: int  # This is the most that the host holds for the device at one time.
     # The step allocated these bytes on the device and still holds them, although they are no
-    # weights, gradients, optimizer state or outputs.
-    retained_bytes: int
+    # weights, gradients, optimizer state or outputs. They are listed by who allocated them.
+    retained: Counter[Node]
 
 
 def follow_memory(trace: Trace, activations: Iterable[Block]) -> MemoryUse:
@@ -61,6 +63,9 @@ def follow_memory(trace: Trace, activations: Iterable[Block]) -> MemoryUse:
             phase = "forward" if fullest[0].phase is Phase.FORWARD else "backward"
             timeline.append(Moment(most, fullest[0].owner.path, phase, fullest[1]))
 
-    kept = (one for one in alive if one.kind is MemoryKind.TEMPORARIES and not one.is_on_host)
+    retained: Counter[Node] = Counter()
+    for block in alive:
+        if block.kind is MemoryKind.TEMPORARIES and not block.is_on_host:
+            retained[block.owner] += block.nbytes
     peak = Peak(*max(timeline, key=lambda moment: moment.bytes), tuple(timeline))
-    return MemoryUse(peak, most_on_host, sum(block.nbytes for block in kept))
+    return MemoryUse(peak, most_on_host, retained)

@@ -46,6 +46,8 @@ def measure(trace: Trace, assign_buffers: Callable[[Trace], Trace] | None = None
     tree.root.whole["peak_bytes"] = memory.peak.bytes
     if device is not None:
         tree.root.whole["host_bytes"] = memory.host_bytes
-        tree.root.whole["retained_bytes"] = memory.retained_bytes
+        tree.root.whole["retained_bytes"] = memory.retained.total()
+        for node, nbytes in memory.retained.items():  # A failure names the module of a leak.
+            node.own["retained_bytes"] = nbytes
         add_reserved_bytes(trace, device)
     return tree

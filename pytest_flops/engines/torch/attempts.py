@@ -70,7 +70,7 @@ class _Attempts:
         self.reasons: list[str] = []
         self._reads: list[Read] = []
         self._hidden_work: list[Uncounted] = []
-        self._cleared: set[str] = set()
+        self._cleared: dict[object, str] = {}  # These are the names of cached functions.
 
     def retries_with_graph(self, model: object, error: Exception) -> bool:
         """A module that takes a gradient in its own forward pass fails under `no_grad`."""
@@ -85,8 +85,9 @@ class _Attempts:
         read = run.context.values.first_read
         # A tensor that the model makes from a list looks older than the count too. A cache that
         # has one as its key would be found in every attempt.
-        filled = {table.name for table in run.cached_tables if table.was_read} - self._cleared
-        self._cleared |= {table.name for table in run.cached_tables}
+        tables = [table for table in run.cached_tables if table.function not in self._cleared]
+        filled = [table.name for table in tables if table.was_read]
+        self._cleared |= {table.function: table.name for table in tables}
         if read is None:
             self.reasons += (f"The cache of {name} held a table." for name in sorted(filled))
             return bool(filled)
@@ -94,10 +95,10 @@ class _Attempts:
         self._hidden_work += [item for item in run.tree.uncounted if item.hidden]
         if read.deferred and self.settings.limits == USUAL:
             self.settings = dataclasses.replace(self.settings, limits=RAISED)
-            self._note(f"with larger real tensors, since {read}")
+            self._note(f"with larger real tensors: {read}")
         elif run.context.values.can_execute and not self.settings.executes:
             self.settings = dataclasses.replace(self.settings, limits=None, samples=False)
-            self._note(f"and ran the model's arithmetic, since {read}")
+            self._note(f"and went on by executing the model: {read}")
         else:
             raise FlopsError(cannot_execute(run, read))
         return True
@@ -116,7 +117,7 @@ class _Attempts:
             if reason.startswith(_STARTED_AGAIN):
                 tree.remark(reason)
         # This remark is the same whether or not an earlier test has filled the caches.
-        if names := sorted(self._cleared):
+        if names := sorted(set(self._cleared.values())):
             tree.remark(
                 f"The cache of {first_few(names, 3)} holds tensors. The count empties it, and "
                 "starts again if it was filled, so that the work of building them always counts."

@@ -112,7 +112,8 @@ def test_tensors_in_reference_cycles_live_to_the_end(execute):
                 report = count.using(execute=execute)(model, x)
     finally:
         gc.set_threshold(*thresholds)
-    assert report.peak_bytes == WEIGHTS + (1 + 8 + 1) * ACTIVATION
+    # The input, every hidden tensor, and the last layer's operand and result.
+    assert report.peak_bytes == WEIGHTS + (1 + 8 + 2) * ACTIVATION
 
 
 def test_a_rename_changes_no_sample():

@@ -18,6 +18,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 class CachedTable(NamedTuple):
     """A function whose cache held a tensor that the count made or read."""
 
+    function: object
     name: str
     # The tensor seems to be older than the count, which then has missed the work of building it.
     was_read: bool
@@ -35,7 +36,7 @@ def forget_cached_tables(storages: Storages, given: Container[Storage]) -> list[
         if was_read or any(storage.is_new for storage in held):
             function.cache_clear()
             name = getattr(function, "__qualname__", "a function")
-            cleared.append(CachedTable(f"{function.__module__}.{name}", was_read))
+            cleared.append(CachedTable(function, f"{function.__module__}.{name}", was_read))
     return cleared
 
 

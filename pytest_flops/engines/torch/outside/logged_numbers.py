@@ -80,7 +80,9 @@ class LoggedNumbers:
     def _item(self, original: Callable[[torch.Tensor], object], tensor: torch.Tensor) -> object:
         __tracebackhide__ = True
         ownership = self._meters.ownership
-        is_outside = ownership.running_module is None and not self._context.values.can_execute
+        # Before the backward pass a number may well steer the step, so running it is safer.
+        is_outside = ownership.running_module is None and self._context.settings.options.step
+        is_outside &= not self._context.values.can_execute
         if not ((ownership.saw_backward or is_outside) and self._is_unknown(tensor)):
             return original(tensor)
         number = _UnknownFloat(_ASSUMED) if tensor.is_floating_point() else _Unknown()
