@@ -35,7 +35,7 @@ def _main() -> int:
     text = markdown(changes) if arguments.markdown else plain(changes)
     for path, reason in sorted(left_out.items()):
         print(printable(f"warning: {path} is left out: {reason}"), file=sys.stderr)
-    if left_out:  # whoever reads the output may never see the warnings
+    if left_out:  # Whoever reads the output may never see the warnings, which go to stderr.
         places = plural(len(left_out), "link or submodule", "links or submodules")
         text += f"\n{places} could not be compared. The command's warnings say why.\n"
     encoding = "utf-8" if arguments.markdown else sys.stdout.encoding

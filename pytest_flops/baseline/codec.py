@@ -35,8 +35,10 @@ class Baseline:
     """The content of one file, which a merge may have left with two versions of an entry."""
 
     entries: Entries = field(default_factory=dict)
-    problem: str = ""  # what a merge did to the file, to follow its name in a sentence
-    disputed: frozenset[Key] = frozenset()  # only a new count can settle these
+    # This says what a merge did to the file, and follows the file's name in a sentence.
+    problem: str = ""
+    # The sides of a merge disagree on these entries, so only a new count can settle them.
+    disputed: frozenset[Key] = frozenset()
     size: int = field(default=0, compare=False)  # The unfolded entries take about so many bytes.
 
     @property
@@ -184,7 +186,8 @@ def encode(entries: Entries) -> bytes:
     text = (
         _indented({"format": schema.format_for(entries.values()), "tests": tests}, level=0) + "\n"
     )
-    return text.encode("utf-8", "backslashreplace")  # a lone surrogate becomes its JSON escape
+    # A lone surrogate cannot be encoded, and this error handler writes its JSON escape.
+    return text.encode("utf-8", "backslashreplace")
 
 
 def in_order(keys: Iterable[Key]) -> list[Key]:
@@ -196,7 +199,7 @@ _one_line = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _indented(data: Mapping[str, object], level: int) -> str:
-    """A line for each of an entry's fields, and one for each module."""
+    """Write JSON with a line for each of an entry's fields, and a line for each module."""
 
     def value(key: str, item: object) -> str:
         is_open = level < _ENTRY_LEVEL or (level == _ENTRY_LEVEL and key == "modules")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _OPENING = re.compile(r"^<{7,}(?=\s|$)", re.MULTILINE)
-# For each part of a conflict, the marker characters that may end it and the part that follows.
+# This maps each part of a conflict to the markers that may end it, and to the part that follows.
 _NEXT = {
     "ours": {"|": "base", "=": "theirs"},
     "base": {"=": "theirs"},
@@ -14,7 +14,7 @@ _NEXT = {
 
 
 def sides(text: str) -> tuple[str, str] | None:
-    """Ours and theirs, or None for a file without markers."""
+    """Return our version and theirs, or None for a file without conflict markers."""
     if "<<<<<<<" not in text or not _OPENING.search(text):
         return None
     ours, theirs = [], []
@@ -25,7 +25,7 @@ def sides(text: str) -> tuple[str, str] | None:
             part, size, opened_at = "ours", len(marker), number
         elif part != "both" and marker == line[:1] * size and line[:1] in _NEXT[part]:
             part = _NEXT[part][line[0]]
-        # Blank lines stand for the other side's, so that an error's line number holds.
+        # The other side's lines become blank, so that a JSON error names the right line.
         is_marker = marker == line[:1] * size and line[:1] in "<|=>"
         ours.append(line if part in ("both", "ours") and not is_marker else "")
         theirs.append(line if part in ("both", "theirs") and not is_marker else "")
@@ -35,7 +35,7 @@ def sides(text: str) -> tuple[str, str] | None:
 
 
 def _with_commas_mended(lines: list[str]) -> str:
-    """Git merges by line, so an object's last member may have gained or lost its comma."""
+    """Repair the commas: git merges by line, so a member may have gained or lost its own."""
     mended, following = [], "}"
     for line in reversed(lines):
         text = line.rstrip().removesuffix(",")

@@ -22,10 +22,10 @@ from pytest_flops.devices import Device
 from pytest_flops.model.quantities import PASSES, QUANTITIES, quantity_of
 from pytest_flops.model.tree import Tree, parent_path, path_depth, unnumbered
 
-# An entry with more modules and more lines than these sums the repeats that do not fold.
+# An entry with more modules and lines than these records unequal repeats as one sum.
 _MANY_MODULES = 1000
 _MANY_LINES = 140
-_FEW_LINES = 8  # repeats that fold into this many lines are never summed
+_FEW_LINES = 8  # Repeats that fold into this many lines or fewer are never summed.
 _RULES_WITH_UNCOUNTED = 3  # Earlier versions of the counting rules left uncounted calls unrecorded.
 
 
@@ -35,7 +35,8 @@ class Line:
 
     kind: str
     figures: Mapping[str, int]
-    sum_of: int = 0  # if the line adds up repeats, how many; its path then has `*` for numbers
+    # A line that adds up repeats says how many here, and its path has `*` in place of numbers.
+    sum_of: int = 0
 
     def __hash__(self) -> int:
         return hash((self.kind, frozenset(self.figures.items())))
@@ -44,7 +45,7 @@ class Line:
         return self.figures.get(name, 0)
 
     def parts(self, name: str) -> dict[str, int]:
-        """The figures for the parts of a split quantity, such as each dtype."""
+        """Return the figures for the parts of a split quantity, such as each dtype."""
         prefix, figures = f"{name}.", sorted(self.figures.items())
         return {key.removeprefix(prefix): n for key, n in figures if key.startswith(prefix)}
 
@@ -64,8 +65,9 @@ class Entry:
     reads_values: bool
     depth: int | None
     modules: Mapping[str, Line]
-    known: frozenset[str]  # the quantities that it has figures for
-    unknown: frozenset[str] = frozenset()  # those that were tracked, and could not be known
+    known: frozenset[str]  # The entry has figures for these quantities.
+    # These quantities were tracked, but the count could not know them.
+    unknown: frozenset[str] = frozenset()
     input_dtypes: tuple[str, ...] | None = None
     routing: Routing | None = None
     device: str | None = None  # This is the named device, with the figures that the user changed.
@@ -107,7 +109,7 @@ class Entry:
             input_dtypes=tuple(spec.dtype for spec in tree.arguments),
             routing=Routing.of(tree),
             device=tree.device and _spelt(tree.device),
-            estimate=tree.device and checksum([str(RULES_VERSION), repr(vars(tree.device))]),
+            estimate=tree.device and _estimate(tree.device),
         ).down_to(depth)
         return entry.summed(_too_varied(entry.modules))
 
@@ -121,7 +123,7 @@ class Entry:
 
     @property
     def is_from_format_1(self) -> bool:
-        """Such an entry stays as it is when other tests move its file to a newer format."""
+        """An entry of format 1 stays as it is when other tests move its file to a newer format."""
         return self.input_dtypes is None
 
     @property
@@ -135,12 +137,12 @@ class Entry:
         return frozenset(path for path, line in self.modules.items() if line.sum_of)
 
     def figure(self, name: str) -> int | None:
-        """The whole model's figure, or None if the entry has none."""
+        """Return the whole model's figure, or None if the entry has none."""
         return self.root[name] if quantity_of(name).name in self.known else None
 
     def own(self, name: str) -> dict[str, int]:
-        """Each module's figure without those of its recorded children, where that leaves any."""
-        # What summed children leave of their parents is known only for all the parents together.
+        """Return each module's figure less those of its recorded children, where any is left."""
+        # Where children are summed, their parents' own work is known only for all of them together.
         merged = {*self.summed_patterns, *map(parent_path, self.summed_patterns)}
 
         def place(path: str) -> str:
@@ -161,7 +163,7 @@ class Entry:
         return replace(self, depth=int(depth), modules=kept)
 
     def narrowed(self, known: frozenset[str]) -> Entry:
-        """This entry with these of its quantities alone."""
+        """Return this entry with only the given quantities."""
         if known >= self.known:
             return replace(self, known=known)
         modules = {
@@ -172,7 +174,7 @@ class Entry:
         return replace(self, modules=modules, known=known)
 
     def summed(self, patterns: Collection[str]) -> Entry:
-        """This entry with one line for the repeats, of the commonest class, of each pattern."""
+        """Return this entry with one line for each pattern's repeats of its commonest class."""
         wanted = set(patterns) - self.summed_patterns
         if not wanted:
             return self
@@ -194,8 +196,12 @@ def _spelt(device: Device) -> str:
     return ", ".join([device.name, *(f"{name}={n}" for name, n in device.changes.items())])
 
 
+def _estimate(device: Device) -> str:
+    return checksum([repr((RULES_VERSION, vars(device), device.calibration))])
+
+
 def folded_lines(modules: Mapping[str, Line]) -> dict[str, Line]:
-    """One label for each run of equal siblings."""
+    """Return the lines with one label for each run of equal siblings."""
     equal = defaultdict(list)
     for path, line in modules.items():
         equal[line].append(path)
@@ -211,7 +217,7 @@ def _among(figures: Mapping[str, int], quantities: Collection[str]) -> dict[str,
 
 
 def _too_varied(modules: Mapping[str, Line]) -> list[str]:
-    """The patterns of a large model's repeats that differ one by one, as routed experts do."""
+    """Return the patterns of a large model's repeats that all differ, as routed experts do."""
     if len(modules) <= _MANY_MODULES:
         return []
     repeats: dict[str, dict[str, Line]] = defaultdict(dict)
@@ -229,8 +235,8 @@ def _too_varied(modules: Mapping[str, Line]) -> list[str]:
 class Key(NamedTuple):
     """Which measurement of a test file an entry is for."""
 
-    test: str  # its name within its file
-    name: str  # of the measurement
+    test: str  # This is the test's name within its file.
+    name: str  # This is the measurement's name.
 
 
 Entries = dict[Key, Entry]

@@ -7,7 +7,7 @@ import itertools
 from pytest_flops.model.quantities import FLOP_FIGURES, PASSES, QUANTITIES, Combination, flops_name
 
 _BOTH = (False, True)
-# Each FLOP figure's counterpart for matrix products alone, and for the whole program.
+# These give each FLOP figure's counterpart for matrix products alone, and for all devices.
 MATMUL_OF = {
     flops_name(which, False, each): flops_name(which, True, each)
     for which, each in itertools.product(FLOP_FIGURES, _BOTH)
@@ -17,11 +17,12 @@ PROGRAM_OF = {
     for which, matmul in itertools.product(FLOP_FIGURES, _BOTH)
 }
 
-# Every entry has these, in any format and whatever the marker tracks.
+# Every entry has these figures, in any format and whatever the marker tracks.
 PASS_FIGURES = tuple(flops_name(which, matmul) for matmul in _BOTH for which in PASSES)
 ALWAYS_RECORDED = (*PASS_FIGURES, "params")
 
-# A total follows from its passes, and one device's recomputation is part of its backward pass.
+# These need no record: a total follows from its passes, and one device's recomputation is part of
+# its backward pass.
 _IMPLIED = {
     flops_name(which, matmul, each)
     for which, each in (("total", False), ("total", True), ("recompute", True))
@@ -31,7 +32,7 @@ RECORDED = (
     *ALWAYS_RECORDED,
     *(name for name in QUANTITIES if name not in ALWAYS_RECORDED and name not in _IMPLIED),
 )
-# Modules' lines have only what it takes to say where a figure grew.
+# Modules' lines omit these quantities, since they would not help to say where a figure grew.
 WHOLE_MODEL_ONLY = frozenset(
     {"params", *(name for name in RECORDED if QUANTITIES[name].combination is Combination.PEAK)}
 )
@@ -53,7 +54,7 @@ def is_matmul_part(name: str) -> bool:
 
 
 def figure_label(name: str) -> str:
-    """What messages call a figure: `forward matmul` for `matmul_forward`."""
+    """Return a figure's name in messages, such as `forward matmul` for `matmul_forward`."""
     return f"{_WITH_OTHER_WORK[name]} matmul" if is_matmul_part(name) else name
 
 

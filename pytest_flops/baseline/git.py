@@ -13,7 +13,7 @@ from pytest_flops.common.errors import FlopsError
 
 _LINK, _SUBMODULE = "120000", "160000"
 _MOST_LINKS = 40
-# Git sets these for its hooks, and they would hold in a submodule too.
+# Git sets these variables for its hooks. In a submodule they would point at the outer repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
@@ -53,10 +53,11 @@ def commit_of(ref: str, root: Path) -> str:
 class _File(NamedTuple):
     """One line of git's listing."""
 
-    repository: str  # the submodule's path with a final slash, or "" for the top one
+    # This is the submodule's path with a final slash, or "" for the top repository.
+    repository: str
     mode: str
-    blob: str | None  # None for a file that is not in the index
-    is_sparse: bool = False  # git leaves it off the disk
+    blob: str | None  # A file that is not in the index has no blob.
+    is_sparse: bool = False  # A sparse checkout leaves this file off the disk.
 
 
 class Files:
@@ -70,12 +71,12 @@ class Files:
         self._root = root
         self._is_on_disk = commit is None
         self._files: dict[str, _File] = {}
-        self.submodules: dict[str, str] = {}  # the commit of each
+        self.submodules: dict[str, str] = {}  # This gives each submodule's commit.
         self.unreadable_submodules: set[str] = set()
         self._add("", commit)
 
     def __iter__(self) -> Iterator[str]:
-        """May include files that have been deleted from the disk."""
+        """The paths may include files that have been deleted from the disk."""
         return iter(self._files)
 
     def __contains__(self, path: str) -> bool:
@@ -89,7 +90,7 @@ class Files:
         return self._run(file.repository, "cat-file", "blob", str(file.blob))
 
     def resolve(self, path: str) -> str | None:
-        """The path without links, or None if they lead out of the repository or in a circle."""
+        """Return the path without links, or None if they leave the repository or form a circle."""
         done, parts, links = "", path.split("/"), 0
         while parts:
             step = posixpath.normpath(posixpath.join(done, parts.pop(0)))
@@ -127,7 +128,7 @@ class Files:
                 continue
             try:
                 self._add(f"{path}/", file.blob if commit else None)
-            except GitError:  # a shallow clone, which lacks that commit
+            except GitError:  # A shallow clone may lack that commit.
                 self.unreadable_submodules.add(path)
 
     def _committed(self, repository: str, commit: str) -> Iterator[tuple[str, _File]]:

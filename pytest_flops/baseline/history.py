@@ -30,7 +30,7 @@ class History(NamedTuple):
 
 
 def since(ref: str, folder: Path) -> History:
-    """For the repository that holds `folder`, with its submodules."""
+    """Read the baselines of the repository that holds `folder`, and those of its submodules."""
     root = git.top_folder(folder)
     old, new = git.Files(root, git.commit_of(ref, root)), git.Files(root)
     unreadable = old.unreadable_submodules | new.unreadable_submodules
@@ -57,7 +57,7 @@ def since(ref: str, folder: Path) -> History:
 
 
 def _baselines(files: git.Files, left_out: dict[str, str]) -> dict[str, str]:
-    """Where each baseline really is, by the path that its test file knows it under."""
+    """Map the path under which a test file finds its baseline to the place where it really is."""
     names: dict[str, list[str]] = defaultdict(list)
     for path in _candidates(files, left_out):
         real = files.resolve(path)
@@ -67,7 +67,8 @@ def _baselines(files: git.Files, left_out: dict[str, str]) -> dict[str, str]:
             left_out[path] = "this link leads to nothing that git tracks in this repository."
     found = {}
     for real, paths in names.items():
-        # A shared folder shows every baseline to every folder of tests.
+        # A folder of baselines that is shared through links shows each file under several paths, so
+        # the path that has a test file is preferred.
         used = [path for path in paths if str(source_of(PurePosixPath(path))) in files]
         found[min(used or paths)] = real
     return found
@@ -80,7 +81,7 @@ def _candidates(files: git.Files, left_out: dict[str, str]) -> list[str]:
         folder, name = posixpath.split(path)
         if posixpath.basename(folder) == FOLDER and name.endswith(".json"):
             paths.append(path)
-        elif name == FOLDER:  # a link, or a submodule
+        elif name == FOLDER:  # The folder of baselines is itself a link or a submodule.
             paths += _behind_link(files, path, left_out)
     return paths
 

@@ -12,7 +12,7 @@ _NEVER_SEARCHED = ("__pycache__", "node_modules")
 
 
 class Links:
-    """Knows every folder of a project that has baselines. It searches only once it is asked."""
+    """The folders of a project that have baselines. They are searched for only on first use."""
 
     def __init__(self, rootdir: Path) -> None:
         rootdir = rootdir.resolve()
@@ -20,12 +20,12 @@ class Links:
         self._project = next(above, rootdir)
 
     def may_serve_another_file(self, baseline: Path, is_orphan: bool) -> bool:
-        """Whether this baseline's entries may belong to a test file other than its own."""
+        """Tell whether this baseline's entries may belong to a test file other than its own."""
         real = Path(os.path.realpath(baseline))
         folder = baseline.parent.parent.resolve()
         is_linked = real != folder / FOLDER / baseline.name
         if is_orphan and is_linked and not real.is_relative_to(self._project):
-            return True  # other projects may link to it too
+            return True  # Other projects may link to this file too.
         own = os.path.realpath(source_of(baseline))
         others = [
             path for path in self._paths.get(real, ()) if path != folder / FOLDER / baseline.name
@@ -34,7 +34,7 @@ class Links:
 
     @functools.cached_property
     def _paths(self) -> dict[Path, list[Path]]:
-        """For each baseline file, the paths that lead to it."""
+        """This maps each baseline file to the paths that lead to it."""
         found: dict[Path, list[Path]] = {}
         for folder, subfolders, files in os.walk(self._project):
             if FOLDER in subfolders:
@@ -50,7 +50,7 @@ class Links:
 
 
 def _has_test_file(baseline: Path, besides: str) -> bool:
-    """A test file may be of any type."""
+    """Look for any file with the baseline's stem, since tests can be in files of any type."""
     folder = baseline.parent.parent
     return any(
         path.stem == baseline.stem and os.path.realpath(path) != besides and not path.is_dir()

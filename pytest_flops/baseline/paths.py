@@ -19,16 +19,16 @@ def source_of(baseline: _Path) -> _Path:
 
 
 def function_of(test: str) -> str:
-    """A test's name without its parameter id."""
+    """Return a test's name without its parameter id."""
     return test.partition("[")[0]
 
 
 def orphans(folder: Path) -> list[Path]:
-    """The baselines of a folder that has no test file, of any type, for them."""
+    """Return a folder's baselines that have no test file of any type."""
     try:
         baselines = [path for path in (folder / FOLDER).iterdir() if path.suffix == ".json"]
         stems = {path.stem for path in folder.iterdir() if not path.is_dir()}
     except OSError:
         return []
-    # The second test is for file systems that ignore case.
+    # Stems are compared exactly, so `exists` is asked too, for file systems that ignore case.
     return sorted(p for p in baselines if p.stem not in stems and not source_of(p).exists())

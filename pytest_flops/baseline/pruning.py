@@ -21,13 +21,16 @@ class Evidence:
     """What a run learnt about one test file."""
 
     is_gone: bool = False
-    tests: set[str] | None = None  # all that the file has, if it was fully collected
-    short_keys: dict[str, str] = field(default_factory=dict)  # that nested tests may still have
-    measured: dict[str, set[str]] = field(default_factory=dict)  # by each test that wholly passed
+    # These are all the file's tests, or None unless it was fully collected.
+    tests: set[str] | None = None
+    # This gives each nested test the key that format 1 may have recorded it under.
+    short_keys: dict[str, str] = field(default_factory=dict)
+    # This gives each test that wholly passed the names of its measurements.
+    measured: dict[str, set[str]] = field(default_factory=dict)
 
 
 def stale(keys: Collection[Key], evidence: Evidence) -> dict[Key, str]:
-    """Each entry that has no test, with the reason."""
+    """Return each entry that no longer has a test, with the reason."""
     heirs = defaultdict(list)
     for test, short_key in evidence.short_keys.items():
         heirs[short_key].append(test)

@@ -1,4 +1,4 @@
-"""Format 1 entries in today's terms. They spell some paths and list some inputs differently."""
+"""Entries of earlier releases, which spell some paths and list some inputs differently."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from dataclasses import replace
 from pytest_flops.baseline.entry import Entry, Line
 from pytest_flops.model.tree import Tree, join_path, parent_path, path_depth, unnumbered
 
-# The attributes under which PyTorch's wrappers hold a module. Paths no longer have them.
+# PyTorch's wrappers hold their module under these attributes, which only format 1 has in paths.
 _WRAPPED = frozenset({"module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 def in_current_terms(entry: Entry, tree: Tree) -> Entry:
-    """The entry as it would be recorded today, as far as this count of its model can tell."""
+    """Return the entry as it would be recorded today, as far as this count can tell."""
     with_state = tree.arguments_with_state
     if with_state is not None and Counter(entry.inputs) == Counter(one.shape for one in with_state):
         shapes = tuple(tuple(map(int, spec.shape)) for spec in tree.arguments)
@@ -26,7 +26,7 @@ def in_current_terms(entry: Entry, tree: Tree) -> Entry:
 
 
 def without_wrappers(entry: Entry, other: Entry) -> Entry:
-    """The entry without the segments of wrappers, for when no count gives their spellings."""
+    """Drop the segments of wrappers from an entry's paths, where no count gives their aliases."""
     if not entry.is_from_format_1:
         return entry
     suspects = [path for path in entry.modules if path.rpartition(".")[2] in _WRAPPED]
@@ -46,7 +46,7 @@ def without_wrappers(entry: Entry, other: Entry) -> Entry:
 
 
 def _respelled(entry: Entry, spelling: Callable[[str], str | None]) -> Entry:
-    """A wrapper and its module become one line: the wrapper's figures, and the module's class."""
+    """Rename the paths. A wrapper and its module become one line, with the module's class."""
     modules: dict[str, Line] = {}
     lost_levels = 0
     for path in sorted(entry.modules, key=path_depth):

@@ -72,7 +72,7 @@ def _by_first_path(label: str) -> tuple[object, str]:
 
 
 def _line_data(entry: Entry, line: Line, is_root: bool) -> dict[str, object]:
-    """The whole model's other figures stand above the modules, so its line omits them."""
+    """Lay out a module's line. The whole model's omits the figures that stand above it."""
     others = (name for name in _IN_MODULES if line[name] != _default(line, name, entry.known))
     return {
         "class": line.kind,
@@ -82,12 +82,12 @@ def _line_data(entry: Entry, line: Line, is_root: bool) -> dict[str, object]:
 
 
 def _default(line: Line, name: str, known: Collection[str]) -> int:
-    """What a line means by omitting a figure: 0, or that one device does all of the work."""
+    """Return what a line means by omitting a figure: 0, or that one device does all the work."""
     return line[PROGRAM_OF[name]] if name in PROGRAM_OF and name in known else 0
 
 
 def _nested(entry: Entry, line: Line, names: Iterable[str]) -> dict[str, object]:
-    """Figures by name, with an object for each quantity that has parts."""
+    """Lay out figures by name, with an object for each quantity that has parts."""
     data: dict[str, object] = {}
     parts: dict[str, dict[str, int | None]] = defaultdict(dict)
     for name in names:
@@ -165,7 +165,7 @@ def _line(data: Mapping[str, Any], known: Collection[str]) -> Line:
 
 
 def _flattened(data: Mapping[str, Any]) -> Iterator[tuple[str, int | None]]:
-    """The figures among an object's checked members."""
+    """Yield the figures among an object's members, which have been checked."""
     for key, value in data.items():
         if key in _FIGURES and isinstance(value, dict):
             yield from ((f"{key}.{part}", figure) for part, figure in value.items())
@@ -181,7 +181,7 @@ def checked(
     place: str,
     allowed: Mapping[str, Check] | None = None,
 ) -> dict[str, Any]:
-    """An object with the required keys, and with no others than the allowed ones."""
+    """Return the object's members if it has the required keys, and otherwise only allowed ones."""
     members = as_object(data, place)
     for key in required:
         if key not in members:

@@ -17,7 +17,7 @@ from pytest_flops.common.errors import FlopsError
 
 
 def read(path: Path) -> Baseline:
-    """A file that does not exist has no entries."""
+    """Read a baseline file. One that does not exist has no entries."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise UnreadableBaseline("it is not a regular file", "Move it out of the way.")
@@ -47,7 +47,7 @@ class Cache:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold this from reading a file to replacing it, so that other processes' entries survive."""
+    """Lock a file between reading and replacing it, so that other processes' entries survive."""
     folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -58,7 +58,8 @@ def locked(path: Path) -> Iterator[None]:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except (ImportError, OSError):  # Windows, and some network file systems
+        except (ImportError, OSError):
+            # Windows and some network file systems cannot lock a folder.
             from filelock import FileLock
 
             stack.enter_context(FileLock(folder / ".lock"))
@@ -66,7 +67,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def replace(path: Path, entries: Entries) -> None:
-    """Write atomically, under `locked`. A file without entries is removed."""
+    """Write a file atomically, or remove it if it has no entries. The caller holds `locked`."""
     if not entries:
         path.unlink(missing_ok=True)
         return
@@ -78,7 +79,8 @@ def replace(path: Path, entries: Entries) -> None:
     if not is_faithful:
         raise FlopsError("a test or module name in it is not valid Unicode. Rename that one.")
     target = path.resolve()
-    draft = target.with_name(".draft")  # one name, so that a killed run's is cleared by the next
+    # The draft always has this name, so the next run clears one that a killed run left behind.
+    draft = target.with_name(".draft")
     try:
         draft.unlink(missing_ok=True)
         with draft.open("xb") as file:

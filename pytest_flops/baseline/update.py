@@ -15,10 +15,12 @@ class Update:
     """What `apply` did to a file."""
 
     added: int = 0
-    changed: dict[Key, Entry | None] = field(default_factory=dict)  # what each was, if undisputed
+    # This gives each changed entry's earlier version, or None if a merge had left two.
+    changed: dict[Key, Entry | None] = field(default_factory=dict)
     pruned: set[Key] = field(default_factory=set)
     repaired: bool = False
-    unsettled: set[Key] = field(default_factory=set)  # disputed, so the file was left alone
+    # A merge left these entries disputed and the run did not record them, so nothing was written.
+    unsettled: set[Key] = field(default_factory=set)
 
     @property
     def is_written(self) -> bool:
@@ -26,7 +28,7 @@ class Update:
 
 
 def apply(path: Path, recorded: Entries, dead: Collection[Key]) -> Update:
-    """Merge into the file as it is now, since another process may have changed it."""
+    """Merge entries into the file as it is now, since another process may have changed it."""
     with store.locked(path):
         baseline = store.read(path)
         if unsettled := baseline.disputed - recorded.keys() - set(dead):

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 
 from pytest_flops.common.text import natural
 
-_LONGEST_INDEX = 9  # digits
+_LONGEST_INDEX = 9  # A number with more digits than this is no index.
 _RUN = rf"[0-9]{{1,{_LONGEST_INDEX}}}(?:\.\.[0-9]{{1,{_LONGEST_INDEX}}})?"
 _BRACES = re.compile(rf"(\{{\{{|\}}\}}|\{{{_RUN}(?:,{_RUN})*\}})")
 
 
 def folded(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
-    """Labels, each with exactly the paths that it stands for. A path's own braces are doubled."""
+    """Return labels, each with exactly its paths. A label doubles a path's own braces."""
     groups = {_split(path): [path] for path in sorted(paths, key=natural)}
     for position in range(max(map(len, groups), default=0) - 2, 0, -2):
         siblings: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
@@ -40,7 +40,7 @@ def _split(path: str) -> tuple[str, ...]:
 
 
 def _is_index(parts: Sequence[str], position: int) -> bool:
-    """`layers.3` and `Dense_3` number repeats; `fc1` and `fc2` are different layers."""
+    """Tell whether a number counts repeats, as in `layers.3`. `fc1` and `fc2` are no repeats."""
     before, number, after = parts[position - 1 : position + 2]
     stands_apart = not before or before[-1] in "._" or after.startswith(".")
     return stands_apart and len(number) <= _LONGEST_INDEX

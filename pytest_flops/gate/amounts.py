@@ -44,7 +44,7 @@ class Amount(NamedTuple):
     """A ceiling, in the unit of its quantity."""
 
     value: int
-    is_matmul: bool = False  # given in MACs, which only products have
+    is_matmul: bool = False  # The amount was given in MACs, which only matrix products have.
 
 
 def parse_amount(given: object, label: str, unit: Unit = Unit.FLOPS) -> Amount:
@@ -70,7 +70,7 @@ def parse_amount(given: object, label: str, unit: Unit = Unit.FLOPS) -> Amount:
 
 
 def spelt(name: str, figure: int | None) -> str:
-    """A figure in the unit of its quantity."""
+    """Spell a figure in the unit of its quantity."""
     unit = quantity_of(name).unit
     if unit is Unit.CALLS and figure is not None:
         return f"{figure:,}"
@@ -113,12 +113,12 @@ def parse_tolerance(given: object, label: str = "tolerance") -> Fraction:
 
 
 def _exact(given: object) -> Fraction | None:
-    """The number that was typed: 0.03 is three hundredths, not the float nearest to it."""
+    """Return the number as typed: 0.03 is three hundredths, and not the float nearest to it."""
     if isinstance(given, bool) or not isinstance(given, numbers.Real | Decimal):
         return None
     try:
         number = Fraction(str(given))
-    except ValueError:  # NaN or infinity
+    except ValueError:  # The number is NaN or infinite.
         return None
     return number if number >= 0 else None
 

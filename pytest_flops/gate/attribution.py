@@ -24,13 +24,13 @@ from pytest_flops.model.tree import Tree, module_label, parent_path, unnumbered
 
 MOST_ROWS = 8
 MOST_NAMED = 4
-_NOISE = 50  # a change this many times smaller than the largest explains nothing
+_NOISE = 50  # A change that is this many times smaller than the largest one is not listed.
 
 
 class ModuleChange(NamedTuple):
     """How one figure changed in a module's own work, or in that of repeats that changed alike."""
 
-    name: str  # of the figure
+    name: str  # This is the figure's name.
     label: str
     paths: Sequence[str]
     before: int
@@ -46,7 +46,7 @@ class ModuleChange(NamedTuple):
 
 
 def aligned(before: Entry, after: Entry) -> tuple[Entry, Entry]:
-    """Both entries with the paths, the depth and the quantities that they can be compared by."""
+    """Reduce both entries to the paths, the depth and the quantities that they have in common."""
     before = without_wrappers(before, after)
     known = before.comparable & after.comparable
     patterns = before.summed_patterns | after.summed_patterns
@@ -59,7 +59,7 @@ def aligned(before: Entry, after: Entry) -> tuple[Entry, Entry]:
 def module_changes(
     before: Entry, after: Entry, name: str, within: Callable[[str], bool] = lambda path: True
 ) -> list[ModuleChange]:
-    """Changes between aligned entries, largest first, with repeated layers folded."""
+    """List the changes between aligned entries, largest first, with repeated layers folded."""
     if name in WHOLE_MODEL_ONLY:
         return []
     groups: dict[str, tuple[dict[str, int], dict[str, int]]] = defaultdict(lambda: ({}, {}))
@@ -78,9 +78,9 @@ def _rows(
     name: str, old: dict[str, int], new: dict[str, int], parents: set[str]
 ) -> Iterator[ModuleChange]:
     if sum(old.values()) == sum(new.values()):
-        return  # work only moved between repeats, as routing moves it between experts
+        return  # Work only moved between repeats, as routing moves it between experts.
     pairs = _paired(old, new)
-    alike = defaultdict(list)  # repeats fold only if they changed alike
+    alike = defaultdict(list)  # Repeats share a row only if they changed alike.
     for path, (before, after) in pairs.items():
         alike[percent_change(before, after)].append(path)
     for label, paths in (row for similar in alike.values() for row in folded(similar)):
@@ -90,7 +90,7 @@ def _rows(
 
 
 def _paired(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, tuple[int, int]]:
-    """Figures before and after by path, without modules that are the same or only renumbered."""
+    """Pair the figures by path, leaving out modules that are the same or only renumbered."""
     old_left = {p: old[p] for p in sorted(old, key=natural) if old[p] != new.get(p)}
     new_left = {p: new[p] for p in sorted(new, key=natural) if new[p] != old.get(p)}
     if old.keys() != new.keys():
@@ -123,7 +123,7 @@ def ancestors(path: str) -> Iterator[str]:
 
 
 def named(paths: Collection[str]) -> str:
-    """These modules in a sentence."""
+    """Name these modules, for use in a sentence."""
     return first_few([module_label(label) for label, _ in folded(paths)], MOST_NAMED)
 
 
@@ -133,7 +133,7 @@ def change_table(rows: Sequence[ModuleChange], heading: str = "module") -> list[
 
 
 def largest_shares(tree: Tree, name: str) -> list[str]:
-    """Where most of a count's figure comes from."""
+    """Return the lines that show where most of a count's figure comes from."""
     if quantity_of(name).combination is Combination.PEAK:
         return peak_lines(tree) if name in ("peak_bytes", "reserved_bytes") else []
     figures = _own_figures(tree, name)
@@ -151,7 +151,7 @@ def _own_figures(tree: Tree, name: str) -> Counter[str]:
     if quantity_of(name).combination is Combination.SUM:
         return +Counter({path: node.own.get(name, 0) for path, node in tree.nodes.items()})
     figures: Counter[str] = Counter()
-    seen = set()  # a tied weight goes to its first holder
+    seen = set()  # A tied weight is listed under its first holder.
     for path, node in tree.nodes.items():
         for identity, weight in node.weights.items():
             if identity not in seen:

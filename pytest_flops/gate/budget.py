@@ -25,7 +25,7 @@ from pytest_flops.model.quantities import (
 )
 from pytest_flops.model.spec import dtype_name
 
-Ceilings = Mapping[str, Amount]  # by the name of a figure
+Ceilings = Mapping[str, Amount]  # The keys are the names of figures.
 
 _DTYPE = re.compile(
     r"bool|tf32|bfloat16|(?:float|u?int|complex)(?:1|2|4|6|8|16|32|64|128)(?:_\w+)?"
@@ -45,15 +45,16 @@ class Budget:
     """The limits and settings that hold for one measurement, once all its markers are merged."""
 
     ceilings: Ceilings = field(default_factory=dict)
-    modules: Mapping[str, Ceilings] = field(default_factory=dict)  # by pattern
+    modules: Mapping[str, Ceilings] = field(default_factory=dict)  # The keys are patterns of paths.
     fits: bool = False  # The step must fit the memory of its named device.
     tolerance: Tolerances = field(default_factory=dict)
     metric: str = "all"
     baseline: bool = True
     depth: int | None = None
-    track: frozenset[str] | None = None  # None for every quantity
+    track: frozenset[str] | None = None  # None tracks every quantity.
     allow_uncounted: frozenset[str] = frozenset()
-    max_order: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by dim
+    # The outer keys are dims, and the inner ones are quantities.
+    max_order: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Budget:
@@ -69,22 +70,22 @@ class Budget:
         return cls(ceilings, **given)
 
     def held(self, name: str, in_macs: bool = False) -> str:
-        """The figure that a limit on `name` looks at: under the matmul metric, its products."""
+        """Return the figure that a limit on `name` looks at, which may be its products alone."""
         return MATMUL_OF.get(name, name) if in_macs or self.metric == "matmul" else name
 
     def allows(self, op: str) -> bool:
-        """`mylib::foo` also goes by `mylib.foo`, `mylib.foo.default` and `foo`."""
+        """`mylib::foo` may also be allowed as `mylib.foo`, `mylib.foo.default` or `foo`."""
         dotted = op.replace("::", ".")
         names = {op, dotted, f"{dotted}.default", f"torch.ops.{dotted}", op.rpartition("::")[2]}
         if op == "while_loop":
-            names.add("while")  # the primitive's name
+            names.add("while")  # JAX calls the primitive by this name.
         return not names.isdisjoint(self.allow_uncounted)
 
 
 def parse_marker(
     args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> tuple[str | None, dict[str, object]]:
-    """The measurement that a marker is for, if it names one, and the fields that it sets."""
+    """Return the measurement that a marker is for, if it names one, and the fields that it sets."""
     if len(args) > 1 or (args and "forward" in kwargs):
         raise ArgumentError(
             "Only the forward ceiling may be given without its name, and only once: "
@@ -108,8 +109,9 @@ def parse_field(key: str, value: object, label: str) -> object:
 
 
 def _ceilings(name: str, value: object, label: str) -> Ceilings:
-    """One quantity's ceilings: on the whole of it, or on some of its parts."""
-    if name not in QUANTITIES:  # a family of FLOP figures, where one amount is for forward
+    """Parse one quantity's ceilings, which limit the whole of it or some of its parts."""
+    if name not in QUANTITIES:
+        # The name is a family of FLOP figures, for which a single amount limits the forward pass.
         if not isinstance(value, Mapping):
             return {f"{name}.forward": parse_amount(value, label)}
         reject_unknown(value, FLOP_FIGURES, f"a figure of {label}")
@@ -125,7 +127,7 @@ def _ceilings(name: str, value: object, label: str) -> Ceilings:
 
 
 def _part(name: str, part: object, label: str) -> str:
-    """A misspelt part would always be 0, and so a ceiling on it could never fail."""
+    """Check a part's name. A misspelt part would always be 0, so its ceiling could never fail."""
     if name not in QUANTITIES:
         return str(part)
     if name in _PARTS:
@@ -175,7 +177,7 @@ def _names(value: object, label: str, expected: str) -> frozenset[str]:
 
 
 def _tracked(value: object, label: str) -> frozenset[str]:
-    if value == "none":  # an ini key cannot hold an empty list
+    if value == "none":  # An ini key cannot hold an empty list.
         return frozenset()
     names = _names(value, label, "the names of quantities, such as ['peak_bytes']")
     reject_unknown(sorted(names), PUBLIC_NAMES, f"a quantity that {label} can name")

@@ -14,6 +14,7 @@ from pytest_flops.gate import suspects
 from pytest_flops.gate.attribution import ancestors, named
 from pytest_flops.gate.difference import Difference, changed_dtypes
 from pytest_flops.gate.findings import Cause
+from pytest_flops.gate.slowdowns import slowdowns
 from pytest_flops.model.operation import Operation, Phase
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import value_bits
@@ -261,7 +262,8 @@ def _lost_fusion(difference: Difference, tree: Tree) -> Iterator[Cause]:
 
 
 def _slowdowns(difference: Difference, tree: Tree) -> Iterator[Cause]:
-    yield from ()
+    if difference.grew("seconds"):
+        yield from slowdowns(difference, tree)
 
 
 def _larger_weights(difference: Difference, tree: Tree) -> Iterator[Cause]:

@@ -19,7 +19,8 @@ from pytest_flops.model.patterns import module_pattern
 from pytest_flops.model.quantities import FLOP_FIGURES, Combination, quantity_of
 from pytest_flops.model.tree import Node, Tree, Uncounted, module_label
 
-# (path, dim, which, matmul, own) -> the power at which that figure of that module grows
+# This takes a path, a dim, a figure, and whether to look at products alone and at the module's own
+# work. It returns the power at which that figure grows with the dim.
 Order = Callable[[str, str, str, bool, bool], float]
 
 
@@ -51,7 +52,7 @@ def check(tree: Tree, budget: Budget, order: Order) -> list[Finding]:
 
 
 def why_unknown(reasons: Mapping[str, str]) -> list[str]:
-    """A sentence for each reason, with the quantities that it leaves unknown."""
+    """Return a sentence for each reason, with the quantities that it leaves unknown."""
     names = defaultdict(list)
     for name, reason in reasons.items():
         names[reason].append(name)
@@ -71,7 +72,8 @@ def _not_known(tree: Tree, name: str, of: str = "") -> Finding | None:
         return Finding(f"{name}{of} has a ceiling, but it is unknown", details)
     if reason := tree.undivided.get(quantity.family):
         return Finding(f"{name}{of} has a ceiling, but one device's share is unknown", [reason])
-    # Without a backward pass, a total or a recomputation has a figure, but not the one meant.
+    # Without a backward pass, `total` and `recompute` have figures, but a ceiling on them was meant
+    # for both passes.
     which = name.rpartition(".")[2]
     needs_backward = quantity.needs_backward or (which in FLOP_FIGURES and which != "forward")
     if tree.has_backward or not needs_backward:
@@ -119,7 +121,8 @@ def _over_whole(tree: Tree, budget: Budget, name: str, ceiling: Amount) -> Findi
 def _matching(tree: Tree, pattern: str) -> list[Node]:
     matches = module_pattern(pattern).fullmatch
     paths = list(filter(matches, tree.nodes))
-    # In `*` or `**`, a wrapper's segment would stand for the wrapper, which the pattern left out.
+    # An alias has a wrapper's extra segment. If `*` could match that segment, a pattern for the
+    # children would also match their parent, so such aliases count only if no path matches.
     aliases = [
         path
         for alias, path in tree.aliases.items()

@@ -35,7 +35,7 @@ class Change:
     name: str
     before: Entry | None
     after: Entry | None
-    has_baseline: bool = True  # False if its marker checks ceilings alone
+    has_baseline: bool = True  # This is False if the marker checks ceilings alone.
 
     @property
     def title(self) -> str:
@@ -61,18 +61,18 @@ class Change:
         return shown_quantities(*filter(None, (self.before, self.after)))
 
     def figures(self, name: str) -> tuple[int | None, int | None]:
-        """The whole model's figure, before and after."""
+        """Return the whole model's figure before and after."""
         was, now = (entry.figure(name) if entry else None for entry in (self.before, self.after))
         return was, now
 
     @functools.cached_property
     def moved(self) -> list[str]:
-        """The whole model's figures that differ."""
+        """These are the whole model's figures that differ."""
         difference = self.difference
         return list(filter(difference.growth, difference.names)) if difference else []
 
     def described(self, name: str) -> str:
-        """`8.21 G -> 8.90 G (+8.4%)`, or one figure if there is nothing to compare it with."""
+        """Return text like `8.21 G -> 8.90 G (+8.4%)`, or one figure if there is no other."""
         if is_shown_in_parts(name):
             entries = filter(None, (self.before, self.after))
             if parts := sorted({part for entry in entries for part in entry.root.parts(name)}):
@@ -85,7 +85,7 @@ class Change:
         return f"{' -> '.join(spelt_pair(name, was, now))} ({percent_change(was, now)})"
 
     def summary(self) -> str:
-        """What recording `after` changes, in one line."""
+        """Say in one line what recording `after` changes."""
         if self.before is None or self.after is None:
             return ""
         parts = []
@@ -96,13 +96,13 @@ class Change:
         parts += differences_in_setting(self.before, self.after)
         if added := unrecorded(self.before, self.after):
             parts.append(f"now records {', '.join(added)}")
-        # The reverse: what the new entry lacks, since it is untracked or unknown.
+        # The new entry may also lack quantities, which are now untracked or unknown.
         if lost := unrecorded(self.after, self.before):
             parts.append(f"no longer records {', '.join(lost)}")
         return ", ".join(parts) or ("only modules differ" if self.status == "changed" else "")
 
     def rank(self) -> tuple[int, float]:
-        """Changes first, the largest leading; then what is new, removed and the same."""
+        """Sort the largest changes first, and then what is new, removed and the same."""
         pairs = map(self.figures, self.moved)
         shares = [abs((now or 0) - was) / was if was else 1 for was, now in pairs]
         return STATUSES.index(self.status), -max(shares, default=0)
@@ -112,7 +112,7 @@ class Change:
         return difference.modules(name) if difference and difference.has(name) else []
 
     def remarks(self) -> list[str]:
-        """What else differs, beside the figures."""
+        """Say what differs besides the figures."""
         if self.before is None or self.after is None:
             return []
         remarks = list(differences_in_setting(self.before, self.after))

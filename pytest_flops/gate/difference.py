@@ -102,7 +102,7 @@ class Difference:
         return self._changes[name]
 
     def modules_behind(self, name: str) -> list[ModuleChange]:
-        """Those whose figure moved the same way as the whole model's."""
+        """Return the modules whose figure moved the same way as the whole model's."""
         return [row for row in self.modules(name) if (row.growth > 0) == (self.growth(name) > 0)]
 
     def sentence(
@@ -141,7 +141,7 @@ class Difference:
 
 
 def shown_quantities(*entries: Entry) -> list[str]:
-    """The quantities that reports show. One device's FLOPs are left out if they are all of them."""
+    """Return the quantities that reports show. `per_device` is shown only for sharded work."""
     return [
         name
         for name in RECORDED
@@ -156,7 +156,7 @@ def shown_quantities(*entries: Entry) -> list[str]:
 
 
 def shown_figures(*entries: Entry) -> list[str]:
-    """The same, with its parts in the place of each split quantity."""
+    """Return the shown quantities, with each split one replaced by its parts."""
     names = []
     for name in shown_quantities(*entries):
         parts = sorted({part for entry in entries for part in entry.root.parts(name)})
@@ -192,7 +192,7 @@ def differences_in_setting(before: Entry, after: Entry) -> Iterator[str]:
 
 
 def changed_dtypes(before: Entry, after: Entry) -> list[tuple[str, str]]:
-    """Each change among the inputs' dtypes, once."""
+    """Return each change among the inputs' dtypes, once."""
     old, new = (
         sorted(zip(entry.inputs, entry.input_dtypes or (), strict=False))
         for entry in (before, after)

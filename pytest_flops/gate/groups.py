@@ -24,7 +24,7 @@ _GROUP_SHARE = Fraction(1, 10)
 
 
 class Groups:
-    """The groups that do work in both entries. One that is new or gone counts in its parent."""
+    """The groups that do work in both entries. A new one is held as part of its parent."""
 
     def __init__(self, difference: Difference, tree: Tree) -> None:
         self._difference, self._tree = difference, tree
@@ -33,7 +33,7 @@ class Groups:
         self._shared = [group for group in self._new if group in self._old]
 
     def growth(self, which: str, held: str) -> tuple[list[str], list[ModuleChange]]:
-        """A sentence for each deepest group whose products grew, and the modules behind them."""
+        """Return a sentence for each deepest group whose products grew, and their modules."""
         name = MATMUL_OF[which]
         tolerance = self._difference.tolerance(which) + padding(self._difference)
         least = self._difference.allowed(held) * _GROUP_SHARE
@@ -95,7 +95,8 @@ class Groups:
             old, new = self._old[group], self._new[group]
             had_none = {path for path in old if not self._before.modules[path]["backward"]}
             has_none = {path for path in new if not self._after.modules[path]["backward"]}
-            if len(has_none) > len(had_none):  # else they may only be renumbered
+            if len(has_none) > len(had_none):
+                # Otherwise the modules may only have been renumbered.
                 vanished |= (has_none - had_none).intersection(old)
         if outermost := [path for path in vanished if vanished.isdisjoint(ancestors(path))]:
             text = f"the backward pass of {named(outermost)} vanished: frozen or detached?"
@@ -127,7 +128,7 @@ def _groups(entry: Entry) -> dict[Group, list[str]]:
 
 
 def _by_pattern(groups: dict[Group, list[str]]) -> dict[str, int]:
-    """How many modules each pattern stands for, without the whole model."""
+    """Count the modules that each pattern stands for, leaving out the whole model."""
     sizes: dict[str, int] = defaultdict(int)
     for (pattern, _), paths in groups.items():
         if pattern:

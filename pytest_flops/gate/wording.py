@@ -19,7 +19,7 @@ from pytest_flops.model.tree import Tree
 # These never fail beside `seconds`, and are listed only to explain why it grew.
 _BEHIND_SECONDS = ("moved_bytes", "launches")
 # These are what teams spend other figures to save, the most valued first.
-_WORTH_A_TRADE = ("peak_bytes", "activation_bytes", "weight_bytes", "seconds", *ALWAYS_RECORDED)
+_WORTH_A_TRADE = ("peak_bytes", "activation_bytes", "weight_bytes", "seconds", "collective_bytes")
 
 
 class Movement(NamedTuple):
@@ -67,10 +67,10 @@ class Wording:
 
     def _trade(self, grown: str, dropped: Sequence[str]) -> str:
         """Say what the change has saved, since its author may well have meant it."""
-        saved = [name for name in (*_WORTH_A_TRADE, *dropped) if name in dropped]
+        saved = [name for name in _WORTH_A_TRADE if name in dropped][:2] or dropped[:1]
         if not saved or not self._difference.grew(grown):
             return ""
-        return f"{self._step(saved[0])} for {self._step(grown)}"
+        return f"{' and '.join(map(self._step, saved))} for {self._step(grown)}"
 
     def _step(self, name: str) -> str:
         was, now = self._difference.figures(name)

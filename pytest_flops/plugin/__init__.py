@@ -40,7 +40,8 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = options.read(config)
     collection = config.stash[_COLLECTION] = Collection(config, settings, _FIXTURE_FUNCTION)
     config.pluginmanager.register(collection, "flops-collection")
-    if not hasattr(config, "workerinput"):  # under pytest-xdist, only the controller writes
+    if not hasattr(config, "workerinput"):
+        # Under pytest-xdist, only the controller writes baselines and reports.
         config.pluginmanager.register(Controller(config, settings, collection), "flops-controller")
 
 

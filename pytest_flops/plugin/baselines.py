@@ -18,7 +18,7 @@ from pytest_flops.common.text import first_few, plural
 from pytest_flops.gate.change import Change, title
 from pytest_flops.plugin import messages
 from pytest_flops.plugin.naming import UPDATE_FLAG, shown
-from pytest_flops.plugin.options import Settings
+from pytest_flops.plugin.options import RunSettings
 from pytest_flops.plugin.outcomes import Outcome, SourceFiles
 from pytest_flops.plugin.summary import Level, Summary
 
@@ -29,7 +29,7 @@ class BaselineUpdater:
     """Records and prunes entries, and names the stale ones that it may not delete."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, baselines: store.Cache, summary: Summary
+        self, config: pytest.Config, settings: RunSettings, baselines: store.Cache, summary: Summary
     ) -> None:
         self._config = config
         self._settings = settings
@@ -61,7 +61,8 @@ class BaselineUpdater:
                 continue
             path = baseline_of(outcome.path)
             evidence = self._evidence[path]
-            if not outcome.has_skipped:  # a skipped subtest may be the one that measures
+            # A skipped subtest may be the one that takes a measurement, so its entry must stay.
+            if not outcome.has_skipped:
                 names = evidence.measured.setdefault(outcome.key, set())
                 names.update(sent["name"] for sent in outcome.measurements)
         if self._settings.update:

@@ -14,7 +14,7 @@ import pytest
 from pytest_flops.baseline.paths import FOLDER, baseline_of
 from pytest_flops.plugin import messages
 from pytest_flops.plugin.naming import MARKER, Node, number_repeats
-from pytest_flops.plugin.options import Settings
+from pytest_flops.plugin.options import RunSettings
 
 if TYPE_CHECKING:
     from pytest_flops.baseline.store import Cache
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Collection:
     """Watches pytest collect, and loads the rest of the plugin once a test needs it."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, fixture: object) -> None:
+    def __init__(self, config: pytest.Config, settings: RunSettings, fixture: object) -> None:
         self._config = config
         self._settings = settings
         self._fixture = fixture
@@ -46,7 +46,7 @@ class Collection:
         self._config.pluginmanager.register(worker, "flops-worker")
         return worker
 
-    # The innermost wrapper, which sees a collector's result before --lf filters it.
+    # As the innermost wrapper, this sees a collector's result before --lf filters it.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
@@ -61,7 +61,7 @@ class Collection:
             number_repeats(report.result)
         return report
 
-    # The outermost wrapper, which sees the items before any are deselected.
+    # As the outermost wrapper, this sees the items before any are deselected.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
@@ -77,7 +77,8 @@ class Collection:
             if item.get_closest_marker(MARKER) or self._is_recorded(item.path):
                 self.worker.follow(item)
 
-    # Not the worker's own hook, since a test may ask for the fixture when this is under way.
+    # The worker cannot have this hook, since it may be made only when a running test asks for the
+    # fixture.
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
@@ -94,11 +95,11 @@ class Collection:
             try:
                 self._has_baseline[test_file] = baseline_of(test_file).exists()
             except OSError:
-                self._has_baseline[test_file] = True  # its tests will say what is wrong
+                self._has_baseline[test_file] = True  # The file's tests will say what is wrong.
         return self._has_baseline[test_file]
 
     def _uses_fixture(self, item: pytest.Item) -> bool:
-        """Ours, and not a parameter or another fixture that is also called `flops`."""
+        """Tell whether the test takes our fixture, and not something else named `flops`."""
         if "flops" not in getattr(item, "fixturenames", ()):
             return False
         known = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
@@ -122,7 +123,7 @@ class Collection:
             self._config.workeroutput[messages.INVENTORY] = json.dumps(self.inventory)
 
     def _searched_folders(self) -> set[Path]:
-        """Those of the collected files, and those within the run's arguments."""
+        """Return the folders of the collected files, and those within the run's arguments."""
         start = self._config.invocation_params.dir
         asked_for = [(start / argument).resolve() for argument in self._config.args]
         return {path.parent for path in self._has_baseline} | {

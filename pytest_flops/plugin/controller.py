@@ -9,7 +9,7 @@ import pytest
 
 from pytest_flops.plugin import messages
 from pytest_flops.plugin.collection import Collection
-from pytest_flops.plugin.options import Settings
+from pytest_flops.plugin.options import RunSettings
 from pytest_flops.plugin.outcomes import Outcomes, SourceFiles
 
 if TYPE_CHECKING:
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 class Controller:
     """Gathers what the workers send, and at the end writes baselines, reports and a summary."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, collection: Collection) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: RunSettings, collection: Collection
+    ) -> None:
         self._config = config
         self._settings = settings
         self._collection = collection
@@ -36,7 +38,7 @@ class Controller:
         self._is_clean &= not report.failed
 
     def pytest_keyboard_interrupt(self) -> None:
-        self._is_clean = False  # also for pytest.exit, which can claim any exit status
+        self._is_clean = False  # `pytest.exit` ends up here too, and it can claim any exit status.
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object, error: object) -> None:

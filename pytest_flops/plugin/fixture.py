@@ -21,7 +21,7 @@ class Measurement:
 
     tree: Tree
     budget: Budget
-    findings: list[Finding]  # those that need no baseline
+    findings: list[Finding]  # These are the findings that need no baseline.
 
 
 class Attempt:
@@ -31,8 +31,9 @@ class Attempt:
         self.budgets = budgets
         self.measurements: dict[str, Measurement] = {}
         self.is_over = False
-        self.is_partial = False  # a subtest failed or was skipped
-        self.failure: str | None = None  # the gate's message, once it has failed the test
+        self.is_partial = False  # A subtest failed or was skipped.
+        # This is the gate's message, once the gate has failed the test.
+        self.failure: str | None = None
 
 
 class GatedCounter(Counter):
@@ -60,13 +61,15 @@ class GatedCounter(Counter):
 
     def _after(self, report: Report, tree: Tree) -> None:
         __tracebackhide__ = True
-        self._before()  # a watch's block may have taken the name
+        # Another count in a `watch` block may have taken the name since the block began.
+        self._before()
 
         def order(path: str, dim: str, which: str, matmul: bool, own: bool) -> float:
             figures = report[path].own if own else report[path]
             return (figures.matmul if matmul else figures).order(dim, which)
 
-        # Checked now, since max_order counts again and the test may go on to change the model.
+        # Ceilings are checked now, since max_order counts again and the test may go on to change
+        # the model.
         budget = self._attempt.budgets.of(self._options.name)
         findings = ceilings.check(tree, budget, order)
         self._attempt.measurements[self._options.name] = Measurement(tree, budget, findings)

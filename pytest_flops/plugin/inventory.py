@@ -23,7 +23,7 @@ Children = Mapping[pytest.Collector, Sequence[Node]]
 def collected_files(
     paths: Iterable[Path], children: Children, items: Iterable[pytest.Item], baselines: store.Cache
 ) -> Iterator[messages.CollectedFile]:
-    """Of the files at `paths`, the Python modules whose every test is among `items`."""
+    """Yield those Python modules at `paths` whose every test is among `items`."""
     selected = set(items)
     collectors = _file_collectors(children)
     for path in paths:
@@ -50,7 +50,7 @@ def collected_files(
 def _file_collectors(
     children: Children,
 ) -> dict[tuple[Path, str], dict[tuple[Path, type], list[Node]]]:
-    """By folder and stem, then by kind. pytest makes them anew for each argument that it gets."""
+    """Group collectors by folder and stem, then by kind. pytest makes a set for each argument."""
     found: dict[tuple[Path, str], dict[tuple[Path, type], list[Node]]] = defaultdict(dict)
     for collector, nodes in children.items():
         for node in nodes if isinstance(collector, pytest.Directory) else ():
@@ -76,13 +76,13 @@ def _fully_collected(
 
 
 def _items_below(top: Node, children: Children) -> list[pytest.Item] | None:
-    """None if a collector among them failed, was skipped or was never asked."""
+    """Return a collector's tests, or None if one below it failed, was skipped or never ran."""
     found, pending = [], [top]
     while pending:
         node = pending.pop()
         if isinstance(node, pytest.Item):
             found.append(node)
-        # For a file that it passes over, --lf makes up an empty result.
+        # --lf makes up an empty result for a file that it passes over, and never imports that file.
         elif children.get(node) or (node in children and imported_object(node) is not None):
             pending.extend(children[node])
         else:
@@ -91,13 +91,13 @@ def _items_below(top: Node, children: Children) -> list[pytest.Item] | None:
 
 
 def _still_defined(tests: set[str], collector: Node) -> set[str]:
-    """The tests that only this run lacks, through its settings, its plugins or an `if`."""
+    """Return the tests that only this run lacks, through its settings, its plugins or an `if`."""
     if not tests:
         return tests
     module = imported_object(collector)
     try:
         written = set(_definitions(ast.parse(collector.path.read_bytes())))
-    except (OSError, SyntaxError, ValueError):  # it has changed since it was imported
+    except (OSError, SyntaxError, ValueError):  # The file has changed since it was imported.
         return tests
     package = getattr(module, "__name__", "").partition(".")[0]
 
@@ -111,7 +111,7 @@ def _still_defined(tests: set[str], collector: Node) -> set[str]:
 
 
 def _definitions(scope: ast.AST, prefix: str = "") -> Iterator[str]:
-    """The names of the functions in a module's text, spelt as keys and as short keys."""
+    """Yield the names of the functions in a module's text, as keys and as short keys."""
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.ClassDef):
             yield from _definitions(node, f"{prefix}{node.name}::")

@@ -16,7 +16,8 @@ class Budgets:
 
     def __init__(self, item: pytest.Item, defaults: Mapping[str, object]) -> None:
         self._defaults = defaults
-        self._markers: list[tuple[str | None, dict[str, object]]] = []  # the closest comes last
+        # The marker that is closest to the test comes last.
+        self._markers: list[tuple[str | None, dict[str, object]]] = []
         for marks in reversed(list(_levels(item))):
             try:
                 level = [parse_marker(mark.args, mark.kwargs) for mark in reversed(marks)]
@@ -38,7 +39,7 @@ class Budgets:
 
 
 def _levels(item: pytest.Item) -> Iterator[list[pytest.Mark]]:
-    """From the closest: the parameter set, the function, its class and bases, the module."""
+    """Yield the marks of the parameter set, the function, its class and bases, and the module."""
     for node in reversed(item.listchain()):
         marks = [mark for mark in node.own_markers if mark.name == MARKER]
         if not marks:

@@ -15,34 +15,36 @@ if TYPE_CHECKING:
     from pytest_flops.gate.findings import Level
     from pytest_flops.render.document import Document
 
-# The attributes of a test's report, and the key of a worker's output, that carry them.
+# The messages travel in these attributes of a test's report, and under this key of a worker's
+# output.
 TEST, MEASUREMENTS, INVENTORY = "flops_test", "flops_measurements", "flops_inventory"
 
 
 class SourceFile(TypedDict):
     """A test file, as the sender has it."""
 
-    root: str  # the sender's rootdir
+    root: str  # This is the sender's rootdir.
     path: str
     checksum: int | None
 
 
 class Test(TypedDict):
-    """Comes with every report of a test that may have a baseline."""
+    """The message that comes with every report of a test that may have a baseline."""
 
     file: SourceFile
     key: str
-    attempt: int  # grows each time that a plugin runs the test again
+    attempt: int  # This grows each time that a plugin runs the test again.
 
 
-class Measurement(TypedDict):
+class MeasurementMessage(TypedDict):
     """One count of a test, and what the gate found. It comes with the test's last call report."""
 
     name: str
     has_baseline: bool
-    findings: Sequence[tuple[str, Sequence[str], Level, bool]]  # the fields of Finding
-    lacking: list[str]  # quantities that an update would add to the entry
-    # These are large, and are None unless the run writes a baseline or a report.
+    # Each tuple has the fields of a Finding.
+    findings: Sequence[tuple[str, Sequence[str], Level, bool]]
+    lacking: list[str]  # An update would add these quantities to the entry.
+    # These fields are large, so they are None unless the run writes a baseline or a report.
     entry: Mapping[str, object] | None
     before: Mapping[str, object] | None
     count: Document | None
@@ -53,7 +55,8 @@ class CollectedFile(TypedDict):
 
     file: SourceFile
     tests: list[str]
-    short_keys: dict[str, str]  # by key; see `naming.short_key_of`
+    # This gives each nested test's key in format 1, as `naming.short_key_of` spells it.
+    short_keys: dict[str, str]
 
 
 class Inventory(TypedDict):
@@ -61,7 +64,7 @@ class Inventory(TypedDict):
 
     root: str
     files: list[CollectedFile]
-    folders: list[str]  # those that were searched for tests, and have baselines
+    folders: list[str]  # These folders were searched for tests, and have baselines.
 
 
 def source_file(path: Path, root: Path) -> SourceFile:

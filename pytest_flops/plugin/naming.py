@@ -30,7 +30,7 @@ def number_repeats(siblings: Sequence[Node]) -> None:
 
 
 def _within_file(item: pytest.Item) -> list[Node]:
-    """From the outermost collector inside the test's file, down to the test."""
+    """Return the nodes from the outermost collector inside the test's file down to the test."""
     chain = [node for node in item.listchain() if isinstance(node, Node)]
     outer = [node for node in chain if isinstance(node, pytest.Directory | pytest.Session)]
     inner = chain[chain.index(outer[-1]) + 1 :]
@@ -38,12 +38,12 @@ def _within_file(item: pytest.Item) -> list[Node]:
 
 
 def key_of(item: pytest.Item) -> str:
-    """The test's name in its baseline file."""
+    """Return the test's name in its baseline file."""
     return "::".join(node.name + node.stash.get(_REPEAT, "") for node in _within_file(item))
 
 
 def short_key_of(item: pytest.Item) -> str | None:
-    """Another key that the test's entry may have, until it is next recorded.
+    """Return another key that the test's entry may have until it is next recorded.
 
     Format 1 left out the collectors that are files within a file, such as pytest-describe's.
     """
@@ -57,21 +57,22 @@ def short_key_of(item: pytest.Item) -> str | None:
 
 
 def imported_object(collector: object) -> object:
-    """A collector's module or class, if pytest has imported it. Its `obj` would import it."""
+    """Return a collector's module or class if pytest has imported it, without importing it."""
     return vars(collector).get("_obj")
 
 
 def shown(path: Path, config: pytest.Config) -> str:
-    """As the user would type it, where they started pytest."""
+    """Spell a path as the user would type it in the folder where they started pytest."""
     try:
         return Path(os.path.relpath(path, config.invocation_params.dir)).as_posix()
-    except ValueError:  # on another drive
+    except ValueError:  # The path is on another Windows drive.
         return str(path)
 
 
 def update_command(item: pytest.Item, whole_file: bool = False) -> str:
     file = shown(item.path, item.config)
-    if file.startswith(("-", "@")):  # pytest would take it for a flag or a file of arguments
+    if file.startswith(("-", "@")):
+        # pytest would take such a name for a flag, or for a file of arguments.
         file = f"./{file}"
     name = "::".join(node.name for node in _within_file(item))
     # What cannot be printed cannot be pasted, so such a test is selected with its siblings.
@@ -81,7 +82,7 @@ def update_command(item: pytest.Item, whole_file: bool = False) -> str:
 
 
 def _quoted(text: str) -> str:
-    """Always in quotes, unlike `shlex.quote`, so that the command holds in any shell."""
+    """Quote text always, unlike `shlex.quote`, so that the command works in any shell."""
     if os.name == "nt":
         return '"' + text.replace('"', '\\"') + '"'
     return "'" + text.replace("'", "'\"'\"'") + "'"

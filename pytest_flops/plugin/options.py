@@ -18,7 +18,8 @@ DeviceOption: TypeAlias = "Device | Literal['cpu', 'cuda'] | None"
 _SUFFIXES = {"term": None, "json": "json", "markdown": "md", "html": "html"}
 _WRONG_TYPE = (TypeError, ValueError, AttributeError, pytest.UsageError)
 _IniType = Literal["string", "args", "bool", "int", "float"]
-# Each key's help, and the types that it may have: pytest's native TOML table does not convert.
+# Each key has its help and the types that it may have, since pytest's native TOML table does not
+# convert between types.
 _INI_KEYS: dict[str, tuple[str, tuple[_IniType, ...]]] = {
     "device": (
         "The accelerator to count for, such as h100 or h100, memory=94 GiB (default: none)",
@@ -44,14 +45,14 @@ _INI_KEYS: dict[str, tuple[str, tuple[_IniType, ...]]] = {
 }
 
 
-class Output(NamedTuple):
+class ReportRequest(NamedTuple):
     """One report that the run was asked for."""
 
     kind: str
-    path: Path | None  # None for the terminal
+    path: Path | None  # The terminal has no path.
 
 
-class Settings(NamedTuple):
+class RunSettings(NamedTuple):
     """The run's flags and ini keys, checked."""
 
     update: bool
@@ -59,9 +60,9 @@ class Settings(NamedTuple):
     prune_params: bool
     strict: bool
     junit_properties: bool
-    outputs: list[Output]
+    outputs: list[ReportRequest]
     device: DeviceOption
-    defaults: dict[str, object]  # fields of Budget
+    defaults: dict[str, object]  # These are fields of Budget, which markers override.
 
 
 def add_to(parser: pytest.Parser) -> None:
@@ -84,13 +85,13 @@ def add_to(parser: pytest.Parser) -> None:
 
 
 class _ParserKeeper:
-    """Registering this replays `pytest_addoption`, the public way to the parser."""
+    """A plugin that gets hold of the parser, since registering it replays `pytest_addoption`."""
 
     def pytest_addoption(self, parser: pytest.Parser) -> None:
         self.parser = parser
 
 
-def read(config: pytest.Config) -> Settings:
+def read(config: pytest.Config) -> RunSettings:
     option = config.option
     if option.flops_prune_params and not option.flops_prune:
         raise pytest.UsageError("--flops-prune-params widens --flops-prune. Give both.")
@@ -99,7 +100,7 @@ def read(config: pytest.Config) -> Settings:
     junit_properties = _switch("junit_properties", given.pop("junit_properties", True))
     device = _device(str(given.pop("device"))) if "device" in given else None
     outputs = [_output(text, config.invocation_params.dir) for text in option.flops_report or ()]
-    return Settings(
+    return RunSettings(
         update=option.flops_update_baseline,
         prune=option.flops_prune,
         prune_params=option.flops_prune_params,
@@ -156,14 +157,15 @@ def _budget_fields(given: dict[str, object]) -> dict[str, object]:
         given["depth"] = int(str(given["depth"]))
     for key in ("allow_uncounted", "track", "tolerance"):
         if isinstance(names := given.get(key), list) and names:
-            given[key] = " ".join(map(str, names))  # so that commas separate too
+            # The parser then splits the text at commas too, which pytest does not.
+            given[key] = " ".join(map(str, names))
     try:
         return {key: parse_field(key, value, f"flops_{key}") for key, value in given.items()}
     except ArgumentError as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def _output(text: str, folder: Path) -> Output:
+def _output(text: str, folder: Path) -> ReportRequest:
     kind, _, given = text.partition(":")
     if kind not in _SUFFIXES:
         from pytest_flops.common.errors import did_you_mean
@@ -173,7 +175,7 @@ def _output(text: str, folder: Path) -> Output:
             f"The choices are: {', '.join(_SUFFIXES)}."
         )
     if kind == "term" and not given:
-        return Output(kind, None)
+        return ReportRequest(kind, None)
     path = folder / os.path.expanduser(given or f"flops-report.{_SUFFIXES[kind]}")
     if path.resolve().parent.name == FOLDER:
         raise pytest.UsageError(
@@ -181,4 +183,4 @@ def _output(text: str, folder: Path) -> Output:
         )
     if path.is_dir():
         raise pytest.UsageError(f"--flops-report={text}: that is a folder. Give a file's path.")
-    return Output(kind, path)
+    return ReportRequest(kind, path)

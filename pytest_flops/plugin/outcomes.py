@@ -31,7 +31,7 @@ class SourceFiles:
         return local is not None and local == file["checksum"]
 
     def is_foreign(self, file: messages.SourceFile) -> bool:
-        """Whether a worker's file has no match here. One edited in mid-run is still ours."""
+        """Tell whether a worker ran in another copy of the tree, whose file differs from ours."""
         return file["root"] != str(self._root) and not self.is_same(file)
 
 
@@ -40,12 +40,12 @@ class Outcome(NamedTuple):
 
     path: Path
     key: str
-    measurements: list[messages.Measurement]
-    has_passed: bool  # somewhere, and it has failed nowhere
+    measurements: list[messages.MeasurementMessage]
+    has_passed: bool  # The test passed on some worker, and failed on none.
     has_failed: bool
-    has_skipped: bool  # as a whole or in part
+    has_skipped: bool  # The test, or one of its subtests, was skipped.
     is_expected_to_fail: bool
-    is_foreign: bool  # its worker's test file differs from the controller's
+    is_foreign: bool  # The worker's test file differs from the controller's.
 
 
 class _Attempt:
@@ -54,7 +54,8 @@ class _Attempt:
     def __init__(self, test: messages.Test) -> None:
         self.test = test
         self.measurements = "[]"
-        self.call_passed = False  # the last call report is the test's own; subtests' come before
+        # Subtests report first, so the last report of the call phase is the test's own.
+        self.call_passed = False
         self.outcomes: set[str] = set()
         self.is_expected_to_fail = False
         self.is_over = False
@@ -75,7 +76,8 @@ class Outcomes:
 
     def __init__(self, files: SourceFiles) -> None:
         self._files = files
-        # By node id and worker. A test runs more than once under `--dist each`, or if given twice.
+        # The keys are node ids and workers. A test runs more than once under `--dist each`, or if
+        # it is given twice.
         self._attempts: dict[tuple[str, object], list[_Attempt]] = {}
         self._failed_elsewhere: set[str] = set()
 
@@ -90,7 +92,8 @@ class Outcomes:
     def add(self, report: pytest.TestReport) -> None:
         sent = getattr(report, messages.TEST, None)
         if sent is None:
-            if report.failed:  # a test that is not followed, or the crash of a worker
+            if report.failed:
+                # This comes from a test that is not followed, or from a worker that crashed.
                 self._failed_elsewhere.add(report.nodeid)
             return
         test: messages.Test = json.loads(sent)
@@ -104,7 +107,7 @@ class Outcomes:
         runs[-1].add(report)
 
     def final(self) -> list[Outcome]:
-        """By file, and then in the order that the baseline has them."""
+        """Return the outcomes by file, and then in the order that the baseline has them."""
         from pytest_flops.common.text import natural
 
         tests: dict[tuple[Path, str], list[_Attempt]] = defaultdict(list)
@@ -120,7 +123,7 @@ class Outcomes:
         return [self._outcome(*test, tests[test]) for test in in_order]
 
     def _outcome(self, path: Path, key: str, attempts: list[_Attempt]) -> Outcome:
-        # One that passed has the last word, over one that skipped on another worker.
+        # An attempt that passed comes last, so it overrides one that skipped on another worker.
         ended = sorted((one for one in attempts if one.is_over), key=lambda one: one.call_passed)
         sent = [measurement for one in ended for measurement in json.loads(one.measurements)]
         has_failed = any("failed" in one.outcomes for one in attempts)

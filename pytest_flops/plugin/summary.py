@@ -15,7 +15,7 @@ from pytest_flops.gate.change import Change, title
 from pytest_flops.gate.findings import Finding
 from pytest_flops.plugin import messages
 from pytest_flops.plugin.naming import UPDATE_FLAG, shown
-from pytest_flops.plugin.options import Settings
+from pytest_flops.plugin.options import RunSettings
 from pytest_flops.plugin.outcomes import Outcome
 from pytest_flops.render.changes import Result
 from pytest_flops.render.reports import render, tables
@@ -35,7 +35,7 @@ class _Measured(NamedTuple):
 
     test: str
     outcome: Outcome
-    sent: messages.Measurement
+    sent: messages.MeasurementMessage
     findings: list[Finding]
     fails: bool
 
@@ -47,7 +47,7 @@ class _Measured(NamedTuple):
 class Summary:
     """Gathers the lines of the `flops` section, and writes the reports that were asked for."""
 
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, settings: RunSettings) -> None:
         self._config = config
         self._settings = settings
         self._lines: list[tuple[Level, str]] = []
@@ -61,7 +61,7 @@ class Summary:
         self._lines.append((level, printable(text)))
 
     def first(self, items: Sequence[_Item], most: int) -> Iterator[_Item]:
-        """The items to tell of. Afterwards a line says how many more -v would show."""
+        """Yield the items to show. If some are left out, add a line that says how many."""
         told = items if self._config.get_verbosity() > 0 else items[:most]
         yield from told
         if len(told) < len(items):
@@ -73,7 +73,8 @@ class Summary:
             return
         self.say("info", _tally(measured))
         for one in measured:
-            if one.fails and not one.outcome.has_failed:  # so pytest shows no message
+            if one.fails and not one.outcome.has_failed:
+                # pytest shows no message for a test that was skipped or is expected to fail.
                 ending = "is expected to fail" if one.outcome.is_expected_to_fail else "was skipped"
                 self._tell_notes(f"{one.title} {ending}", one.findings)
             elif not one.fails:
@@ -114,7 +115,7 @@ class Summary:
             )
 
     def _tell_remarks(self, measured: list[_Measured]) -> None:
-        """Each one once, however many tests it holds for."""
+        """Print each remark once, however many tests it holds for."""
         titles = defaultdict(list)
         for one in measured:
             for finding in one.findings:

@@ -26,11 +26,11 @@ from pytest_flops.plugin import messages
 from pytest_flops.plugin.fixture import Attempt, GatedCounter, Measurement
 from pytest_flops.plugin.marker import Budgets
 from pytest_flops.plugin.naming import key_of, short_key_of, shown, update_command
-from pytest_flops.plugin.options import Settings
+from pytest_flops.plugin.options import RunSettings
 from pytest_flops.render.document import document
 from pytest_flops.render.reports import properties
 
-# How often a test has been set up. Only tests whose outcome matters to a baseline have it.
+# This counts a test's setups. Only a test whose outcome matters to a baseline has it.
 _SETUPS = pytest.StashKey[int]()
 _ATTEMPT = pytest.StashKey[Attempt]()
 _MEASUREMENTS = pytest.StashKey[str]()
@@ -49,7 +49,7 @@ class _Verdict(NamedTuple):
 class Worker:
     """The part of the plugin that runs with the tests, in each worker under pytest-xdist."""
 
-    def __init__(self, settings: Settings, baselines: store.Cache) -> None:
+    def __init__(self, settings: RunSettings, baselines: store.Cache) -> None:
         self._settings = settings
         self._baselines = baselines
         self._source_file = functools.cache(messages.source_file)
@@ -78,7 +78,7 @@ class Worker:
         if _SETUPS not in item.stash:
             return (yield)
         item.stash[_SETUPS] += 1
-        _forget(item)  # pytest-rerunfailures runs the same item again
+        _forget(item)  # pytest-rerunfailures runs the same item again.
         yield
         self._attempt(item)
 
@@ -105,7 +105,7 @@ class Worker:
             attempt.failure = "\n".join(lines)
             pytest.fail(attempt.failure, pytrace=False)
 
-    # The outermost wrapper, which sees a report once `xfail` has had its say.
+    # As the outermost wrapper, this sees a report after `xfail` has changed its outcome.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -162,7 +162,7 @@ class Worker:
     def _judge(
         self, item: pytest.Item, attempt: Attempt, is_cut_short: bool
     ) -> dict[str, _Verdict]:
-        """Also keeps the results for the test's report."""
+        """Return each measurement's verdict, and keep the results for the test's report."""
         verdicts = {
             name: self._verdict(item, name, measurement, is_cut_short)
             for name, measurement in attempt.measurements.items()
@@ -194,7 +194,8 @@ class Worker:
             if before is None and (short_key := short_key_of(item)):
                 before = baseline.entries.get(Key(short_key, name))
             before = before and in_current_terms(before, tree)
-            if is_cut_short or _is_expected_to_fail(item):  # so no update records it
+            if is_cut_short or _is_expected_to_fail(item):
+                # No update records such a test, so it is compared even in a run that updates.
                 is_compared = before is not None
             else:
                 is_compared = not self._settings.update
@@ -206,10 +207,10 @@ class Worker:
 
     def _message(
         self, name: str, measurement: Measurement, verdict: _Verdict
-    ) -> messages.Measurement:
+    ) -> messages.MeasurementMessage:
         entry, before, findings, _ = verdict
         for_reports = bool(self._settings.outputs)
-        return messages.Measurement(
+        return messages.MeasurementMessage(
             name=name,
             has_baseline=measurement.budget.baseline,
             findings=findings,
@@ -264,7 +265,7 @@ def _not_measured(attempt: Attempt) -> Iterator[Finding]:
 
 
 def _set_properties(item: pytest.Item, verdicts: dict[str, _Verdict]) -> None:
-    """JUnit XML lists these with the test."""
+    """Give the test its figures as properties, which JUnit XML lists with it."""
     others = [
         pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)
     ]
