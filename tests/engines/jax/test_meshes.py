@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pytest_flops import FlopsError, count, spec
+from pytest_flops import count, spec
 
 forward_only = count.using(backward=False)
 DEVICES, ROWS, WIDTH = 4, 32, 16
@@ -149,7 +149,9 @@ def test_a_partitioned_convolution(mesh):
     assert report.per_device.matmul.total * DEVICES == report.matmul.total > 0
 
 
-def test_too_few_host_devices_get_an_error_with_the_fix():
-    large = AbstractMesh((32,), ("d",), axis_types=(AxisType.Auto,))
-    with pytest.raises(FlopsError, match="'jax_num_cpu_devices', 32"):
-        count.using(partition=True)(product, W, on(large, X, "d"))
+@pytest.mark.parametrize("options", [{"partition": True}, {"device": "tpu-v5p"}], ids=str)
+def test_a_mesh_of_any_size_is_partitioned_without_its_devices(options):
+    large = AbstractMesh((4096,), ("d",), axis_types=(AxisType.Auto,))
+    report = count.using(**options)(product, W, on(large, spec(8192, WIDTH), "d"))
+    assert report.per_device.matmul.total * 4096 == report.matmul.total
+    assert (report.collectives, report.activation_bytes) == ({"all_reduce": 1}, 2 * 4 * WIDTH)

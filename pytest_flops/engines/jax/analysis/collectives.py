@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from jax.extend.core import JaxprEqn
 
-from pytest_flops.engines.jax.analysis.layouts import layout_of
+from pytest_flops.engines.jax.analysis.layouts import axes_in, layout_of, rank_distance
 from pytest_flops.model.operation import Collective
 
 _PRIMITIVES = {
@@ -28,15 +28,19 @@ KINDS = {
 _WITH_INDICES = ("ragged_all_to_all", "pgather", "pbroadcast_dynamic")
 
 
-def named_collectives(eqn: JaxprEqn, sizes: Mapping[object, int]) -> Iterator[Collective]:
-    """One for each array, since only some versions of JAX put several in one equation."""
-    kind = KINDS[eqn.primitive.name]
-    names = eqn.params.get("axis_name", eqn.params.get("axes"))
+def named_axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
+    return axes_in(eqn.params.get("axis_name", eqn.params.get("axes")))
+
+
+def named_collectives(eqn: JaxprEqn, sizes: Mapping[Hashable, int]) -> Iterator[Collective]:
+    """Yield one for each array, since only some versions of JAX put several in one equation."""
+    kind, axes = KINDS[eqn.primitive.name], named_axes(eqn)
     groups = eqn.params.get("axis_index_groups")
     # A name without a size is a dimension that `vmap` has mapped, on one device.
-    named = (sizes.get(name, 1) for name in (names if isinstance(names, tuple) else (names,)))
-    devices = len(groups[0]) if groups else math.prod(named)
+    devices = len(groups[0]) if groups else math.prod(sizes.get(axis, 1) for axis in axes)
+    step = abs(groups[0][1] - groups[0][0]) if groups and devices > 1 else 1
     operands = eqn.invars[:1] if eqn.primitive.name in _WITH_INDICES else eqn.invars
     for operand, result in zip(operands, eqn.outvars, strict=False):
-        sent, received = layout_of(operand.aval).nbytes, layout_of(result.aval).nbytes
-        yield Collective(kind, sent, received, devices)
+        sent, received = layout_of(operand.aval), layout_of(result.aval)
+        distance = step * rank_distance(received.sizes or sizes, axes)
+        yield Collective(kind, sent.nbytes, received.nbytes, devices, distance)

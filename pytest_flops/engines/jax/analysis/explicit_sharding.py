@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from pytest_flops.engines.jax.analysis.layouts import Layout
+from pytest_flops.engines.jax.analysis.layouts import Layout, rank_distance
 from pytest_flops.model.operation import Collective
 
 _Loops = Sequence[Hashable]  # for each dimension of one array
@@ -90,7 +90,7 @@ def _moves(
                 nbytes //= devices
             elif kind == "all_gather":
                 nbytes *= devices
-            yield Collective(kind, sent, nbytes, devices)
+            yield Collective(kind, sent, nbytes, devices, rank_distance(array.sizes, axes))
 
 
 def _by_results(operands: Sequence[Layout], results: Sequence[Layout]) -> Placement:

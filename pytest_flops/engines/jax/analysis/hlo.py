@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pytest_flops.engines.jax.analysis.layouts import rank_distance
 from pytest_flops.model.operation import Collective
 from pytest_flops.model.spec import dtype_bits
 
@@ -53,17 +54,23 @@ class Step(NamedTuple):
             return None
         sent = sum(shape.nbytes for operand in self.operands for shape in operand.results[:1])
         received = sum(shape.nbytes for shape in self.results)
-        return Collective(_KINDS[self.opcode], sent, received, self._group_size() or devices)
+        return Collective(_KINDS[self.opcode], sent, received, *(self._group() or (devices, 1)))
 
-    def _group_size(self) -> int | None:
-        """XLA lists the groups, or gives their number and size, or names the axes of a mesh."""
-        if listed := re.search(r"replica_groups=\{\{([0-9,]+)\}", self.attributes):
-            return listed[1].count(",") + 1
-        if counted := re.search(r"replica_groups=\[[0-9]+,([0-9]+)\]", self.attributes):
-            return int(counted[1])
-        if named := re.search(r"replica_groups=mesh\[(.*?)\].*?\{([^{}:]*)\}", self.attributes):
-            sizes = dict(re.findall(r"('.*?')=([0-9]+)", named[1]))
-            return math.prod(int(size) for axis, size in sizes.items() if axis in named[2])
+    def _group(self) -> tuple[int, int] | None:
+        """Return the size of a collective's groups, and the distance between their ranks.
+
+        XLA lists the groups, or cuts them from a transposed range, or names the axes of a mesh.
+        """
+        groups = self.attributes.partition("replica_groups=")[2]
+        if listed := re.match(r"\{\{([0-9,]+)\}", groups):
+            ranks = _numbers(listed[1])
+            return len(ranks), max(abs(ranks[:2][-1] - ranks[0]), 1)
+        if cut := re.match(r"\[[0-9]+,([0-9]+)\]<=\[([0-9,]+)\](?:T\([0-9,]*?([0-9]+)\))?", groups):
+            return int(cut[1]), math.prod(_numbers(cut[2])[int(cut[3]) + 1 :]) if cut[3] else 1
+        if named := re.match(r"mesh\[(.*?)\].*?\{([^{}:]*)\}", groups):
+            sizes = {axis: int(size) for axis, size in re.findall(r"('.*?')=([0-9]+)", named[1])}
+            axes = [axis for axis in sizes if axis in named[2]]
+            return math.prod(sizes[axis] for axis in axes), rank_distance(sizes, axes)
         return None
 
     def multiplications(self) -> int:

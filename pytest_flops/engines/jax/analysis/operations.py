@@ -1,97 +1,170 @@
-"""The records that the meters read, made from a program's instructions."""
+"""The `Operation` records of a program's instructions."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 from jax.extend.core import JaxprEqn
 
+from pytest_flops.devices import Device
 from pytest_flops.engines.jax import rules
-from pytest_flops.engines.jax.analysis import collectives, traffic
+from pytest_flops.engines.jax.analysis import collectives, compat, kernels
 from pytest_flops.engines.jax.analysis.explicit_sharding import Placement
 from pytest_flops.engines.jax.analysis.layouts import Layout, layout_of
 from pytest_flops.engines.jax.analysis.program import Instruction, Value
-from pytest_flops.engines.jax.analysis.scopes import Declaration, Position
+from pytest_flops.engines.jax.analysis.scopes import Declaration
 from pytest_flops.engines.jax.arrays import is_inexact
-from pytest_flops.model.operation import FREE, Operation, Work
-from pytest_flops.model.spec import widest
+from pytest_flops.model.operation import FREE, Collective, Kernel, Operation, Work
+from pytest_flops.model.spec import Spec, widest
 
 
 class Placer(Protocol):
-    """Says how a mesh runs an equation."""
+    """A function that says how a mesh runs an equation."""
 
     def __call__(
         self, eqn: JaxprEqn, operands: Sequence[Layout], results: Sequence[Layout], /
     ) -> Placement: ...
 
 
-class Operations:
-    """Makes one Operation for each signature."""
+@functools.lru_cache(maxsize=1 << 14)
+def _interned(name: str, details: tuple[tuple[str, object], ...] = (), **fields: Any) -> Operation:
+    return Operation(name, details=dict(details), **fields)
 
-    def __init__(self, placer: Placer, size_of: Callable[[Value], int]) -> None:
-        self._size_of = size_of
+
+class Operations:
+    """Makes the records of instructions. Equal calls share one record."""
+
+    def __init__(self, placer: Placer, device: Device | None) -> None:
         self._placer = placer
+        self._device = device
         self._known: dict[Hashable, tuple[Operation, ...]] = {}
-        self._operation = functools.cache(Operation)
-        self._broadcasts: dict[Value, int] = {}  # the bytes of their sources
+        self._broadcasts: dict[Value, int] = {}  # Each has the bytes of its source.
 
     def of(self, instruction: Instruction) -> tuple[Operation, ...]:
-        """Its own operation, and any collectives that it needs."""
+        """Return the instruction's own operation, followed by the collectives that it needs."""
         eqn, here = instruction.eqn, instruction.position
-        read = tuple(map(self._bytes_read, instruction.operands))
-        if eqn.primitive.name in traffic.VIEWS and read:
+        read = tuple(map(self._bytes_of, instruction.operands))
+        written = tuple(value.layout.nbytes for value in instruction.results)
+        # With a named device, the pass for fusion decides whether a broadcast is ever stored.
+        if self._device is None and eqn.primitive.name in kernels.ABSORBED and read:
             for result in instruction.results:
-                if read[0] < self._size_of(result):
+                if read[0] < result.layout.nbytes:
                     self._broadcasts[result] = read[0]
-        key = eqn, read, here.axes, here.shards, here.is_in_kernel
+        key = eqn, read, written, instruction.work, here.axes, here.shards, here.is_in_kernel
         if key not in self._known:
-            written = list(map(self._size_of, instruction.results))
-            moved = traffic.moved_bytes(eqn.primitive.name, read, written)
-            self._known[key] = self._made(eqn, here, instruction.work or FREE, moved)
+            self._known[key] = self._made(instruction, read, written)
         return self._known[key]
 
-    def _bytes_read(self, value: Value) -> int:
-        """Reading a broadcast array touches only its source."""
-        if value.is_literal:
-            return 0
-        return self._broadcasts[value] if value in self._broadcasts else self._size_of(value)
+    def _bytes_of(self, value: Value) -> int:
+        return 0 if value.is_literal else self._broadcasts.get(value, value.layout.nbytes)
 
-    def _made(self, eqn: JaxprEqn, here: Position, work: Work, moved: int) -> tuple[Operation, ...]:
+    def _made(
+        self, instruction: Instruction, read: Sequence[int], written: Sequence[int]
+    ) -> tuple[Operation, ...]:
+        eqn, here, work = instruction.eqn, instruction.position, instruction.work or FREE
         name = eqn.primitive.name
-        operands = [layout_of(atom.aval) for atom in eqn.invars]
-        results = [layout_of(var.aval) for var in eqn.outvars]
-        devices, exchanges = (
+        operands = list(map(_layout_as_read, eqn.invars, instruction.operands))
+        results = list(map(_layout_as_read, eqn.outvars, instruction.results))
+        devices, implied = (
             Placement() if here.is_in_kernel else self._placer(eqn, operands, results)
         )
-        if name in collectives.KINDS:
-            exchanges += tuple(collectives.named_collectives(eqn, dict(here.axes)))
-        own = self._operation(
+        named = (
+            [*collectives.named_collectives(eqn, dict(here.axes))]
+            if name in collectives.KINDS
+            else []
+        )
+        is_sync = rules.is_callback(eqn) and not here.is_in_kernel
+        is_opaque = instruction.work is None and instruction.bodies is None
+        own = _interned(
             name,
-            tuple(array.spec for array in operands),
-            tuple(array.spec for array in results),
+            operands=tuple(array.spec for array in operands),
+            results=tuple(array.spec for array in results),
             work=work.times(here.shards),
             device_work=Work(work.matmul // devices, work.other // devices),
             product_dtype=rules.product_dtype(eqn) if work.matmul else "float32",
-            moved_bytes=0 if here.is_in_kernel else moved,  # a kernel moves its own operands
-            is_host_sync=rules.is_callback(eqn) and not here.is_in_kernel,
+            is_host_sync=is_sync,
+            collective=named[0] if named else None,
+            is_uncounted=is_opaque and rules.gap_of(eqn, "") is not None,
+            source=compat.user_line(eqn) if is_sync or named else "",
+            **self._kernel(instruction, read, written),
         )
-        return own, *(self._operation(item.kind, collective=item) for item in exchanges)
+        return own, *(exchange(item, eqn) for item in (*named[1:], *implied))
 
-    def declared(
-        self, declaration: Declaration, work: Work, is_backward: bool, shards: int
-    ) -> Operation:
-        """The backward pass is taken to read the call's operands, and to write their gradients."""
-        operands, results = declaration.operands, declaration.results
-        moved = sum(spec.nbytes for spec in (*operands * (1 + is_backward), *results))
-        devices = declaration.devices
-        return self._operation(
-            declaration.rule.op,
-            operands,
-            results,
-            work=work.times(shards),
-            device_work=Work(work.matmul // devices, work.other // devices),
-            product_dtype=widest(spec.dtype for spec in operands if is_inexact(spec)),
-            moved_bytes=moved // devices,
-        )
+    def _kernel(
+        self, instruction: Instruction, read: Sequence[int], written: Sequence[int]
+    ) -> dict[str, Any]:
+        """Return the fields of the record that describe the kernel."""
+        eqn, name = instruction.eqn, instruction.eqn.primitive.name
+        if instruction.position.is_in_kernel:  # The kernel around it launches and moves the bytes.
+            is_product = instruction.work is not None and instruction.work.matmul > 0
+            return {"kernel": Kernel.PRODUCT if is_product else Kernel.OTHER, "launches": 0}
+        moved = kernels.moved_bytes(name, read, written)
+        if self._device is None:
+            return {"moved_bytes": 0 if name in kernels.ABSORBED else moved}
+        kernel = Kernel.NONE if instruction.is_identity else kernels.class_of(instruction)
+        if kernel is Kernel.NONE:
+            return {"kernel": kernel, "launches": 0}
+        pairs = zip(instruction.operands, instruction.results, strict=False)
+        if name == "device_put" and (
+            crossing := sum(
+                new.layout.nbytes
+                for old, new in pairs
+                if old.layout.is_on_host != new.layout.is_on_host
+            )
+        ):
+            return {"moved_bytes": crossing, "transfer_bytes": crossing}
+        are_blocks = (not value.is_literal for value in instruction.operands)
+        taken = itertools.compress(kernels.bytes_read(name, read, written), are_blocks)
+        details: dict[str, object] = {"read_bytes": tuple(taken)}
+        if kernel is Kernel.POINTWISE:
+            details["is_cheap"] = name not in kernels.EXPENSIVE
+        elif kernel is Kernel.CONVOLUTION:
+            shapes = (value.layout.spec.shape for value in instruction.operands)
+            details |= kernels.convolution_details(eqn, *shapes)
+        return {"moved_bytes": moved, "kernel": kernel, "details": tuple(details.items())}
+
+
+def _layout_as_read(atom: Any, value: Value) -> Layout:
+    """Prefer the equation's own type, since an identity such as `pvary` changes a value's."""
+    typed = layout_of(atom.aval)
+    return value.layout if typed.has_auto_axes else typed
+
+
+def exchange(collective: Collective, cause: JaxprEqn | None) -> Operation:
+    """Return the record of a collective that the sharding of an equation makes necessary."""
+    source = "" if cause is None else compat.user_line(cause)
+    return _interned(
+        collective.kind, collective=collective, kernel=Kernel.COLLECTIVE, source=source
+    )
+
+
+def declared(
+    call: Declaration, work: Work, shards: int, gradient_bytes: int | None = None
+) -> Operation:
+    """Return the record of a declared call, or with `gradient_bytes` that of its backward pass."""
+    operands, results, devices = call.operands, call.results, call.devices
+    whole = Operation(
+        call.rule.op,
+        operands,
+        results,
+        moved_bytes=sum(spec.nbytes for spec in (*operands, *results)),
+    )
+    if gradient_bytes is not None:
+        whole = whole.gradient(work, gradient_bytes)
+    return _interned(
+        whole.name,
+        operands=whole.operands,
+        results=whole.results,
+        work=work.times(shards),
+        device_work=Work(work.matmul // devices, work.other // devices),
+        product_dtype=widest(spec.dtype for spec in operands if is_inexact(spec)),
+        moved_bytes=whole.moved_bytes // devices,
+    )
+
+
+def uncounted(name: str, operands: tuple[Spec, ...]) -> Operation:
+    """Return a record that lets a baseline hold an uncounted call by its operands."""
+    return _interned(name, operands=operands, kernel=Kernel.NONE, launches=0, is_uncounted=True)

@@ -5,26 +5,28 @@ Each equation gets a number in its name stack, which XLA keeps with the instruct
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from fractions import Fraction
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from pytest_flops.engines.jax import compat, rules
 from pytest_flops.engines.jax.analysis import collectives
-from pytest_flops.engines.jax.analysis.charges import Charge, Charges
+from pytest_flops.engines.jax.analysis.charges import Charge, repeated
 from pytest_flops.engines.jax.analysis.explicit_sharding import Placement
 from pytest_flops.engines.jax.analysis.hlo import Step
-from pytest_flops.engines.jax.analysis.layouts import Layout, layout_of
+from pytest_flops.engines.jax.analysis.layouts import Layout
+from pytest_flops.engines.jax.analysis.operations import exchange
 from pytest_flops.engines.jax.analysis.program import Instruction, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import Purpose
 from pytest_flops.engines.jax.rules import labels
-from pytest_flops.engines.jax.rules.compat import with_equations
-from pytest_flops.model.operation import Collective, Operation, Phase
+from pytest_flops.model.operation import Collective, Phase
 
 _PLACE = "place"
 _NUMBER = re.compile(rf"{labels.PREFIX}{_PLACE}=([0-9]+)")
@@ -34,31 +36,45 @@ _PRODUCTS = ("dot", "convolution")
 _MOVES = ("copy", "dynamic-slice", "slice", "reshape", "pad", "constant", "parameter", "tuple")
 
 
+_IGNORED = 0  # No equation has this number.
+
+
+def ignored() -> AbstractContextManager[object]:
+    """Leave what XLA makes of the equations in this block out of all figures."""
+    return labels.labelled(_PLACE, _IGNORED)
+
+
+def with_bodies(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
+    """Return a copy of an equation, with each jaxpr among its parameters changed."""
+
+    def inner(value: object) -> object:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return change(value)  # type: ignore[arg-type]
+        return tuple(map(inner, value)) if type(value) is tuple else value
+
+    changed: JaxprEqn = eqn.replace(params={key: inner(one) for key, one in eqn.params.items()})
+    return changed
+
+
 class Partitioned:
     """One device's share of the equations and arrays of the jaxprs that it has numbered."""
 
     def __init__(self) -> None:
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(_IGNORED + 1)
         self._steps: dict[int | None, list[Step]] = {}
         self._devices = 1
         # XLA computes equal equations once, under the number of one of them.
         self._by_signature: dict[tuple[object, ...], list[Step]] = {}
-        self.input_bytes: dict[Value, int] = {}
 
     def numbered(self, jaxpr: Jaxpr) -> Jaxpr:
-        return with_equations(jaxpr, list(map(self._numbered, compat.opened(jaxpr).eqns)))
+        return compat.with_equations(jaxpr, list(map(self._numbered, compat.opened(jaxpr).eqns)))
 
     def _numbered(self, eqn: JaxprEqn) -> JaxprEqn:
-        def inner(value: object) -> object:
-            if isinstance(value, Jaxpr | ClosedJaxpr):
-                return self.numbered(value)  # type: ignore[arg-type]
-            return tuple(map(inner, value)) if type(value) is tuple else value
-
         if rules.work_of(eqn) is None and (bodies := rules.bodies_of(eqn, None)):
             if not bodies.is_kernel:
-                eqn = eqn.replace(params={key: inner(value) for key, value in eqn.params.items()})
-            if eqn.primitive.name not in _CONTROL_FLOW:  # a call, which a program inlines
-                return eqn
+                eqn = with_bodies(eqn, self.numbered)
+            if eqn.primitive.name not in _CONTROL_FLOW and not bodies.is_kernel:
+                return eqn  # This is a call, which a program inlines.
         return labels.relabelled(eqn, {_PLACE: next(self._numbers)})
 
     def read(self, steps: Iterable[Step], program: Program, devices: int) -> None:
@@ -70,6 +86,29 @@ class Partitioned:
         for instruction in program.walk():
             if own := self._own(instruction.eqn):
                 self._by_signature.setdefault(_signature(instruction.eqn), own)
+
+    def divide(self, program: Program, given: Mapping[Value, int]) -> None:
+        """Give each array the size of one device's shard. `given` has those of the inputs."""
+
+        @functools.cache
+        def share_of(value: Value) -> Fraction:
+            if value in given:
+                return Fraction(given[value], max(value.layout.spec.nbytes, 1))
+            return self._share(value, share_of)
+
+        def shrink(values: Iterable[Value]) -> None:
+            for value in values:
+                layout = value.layout
+                nbytes = min(math.ceil(layout.spec.nbytes * share_of(value)), layout.nbytes)
+                value.layout = layout._replace(nbytes=nbytes)
+
+        shrink(given)
+        for instruction in program.walk():
+            shrink(instruction.results)
+            shrink(value for body in instruction.programs for value in body.inputs)
+            if call := instruction.position.declaration:  # It is split like its finest array.
+                shares = filter(None, map(share_of, instruction.operands))
+                call.devices = max([call.devices, *(int(1 / share) for share in shares)])
 
     def _own(self, eqn: JaxprEqn) -> list[Step]:
         number = labels.label_of(eqn, _PLACE)
@@ -95,38 +134,37 @@ class Partitioned:
             whole, local = results[0].spec.size, _local_size(computed or steps, results[0])
         return Placement(Fraction(whole, local) if 0 < local < whole else 1)
 
-    def nbytes(self, value: Value) -> int:
-        layout = layout_of(value.aval)
-        return min(math.ceil(layout.spec.nbytes * self._share(value)), layout.nbytes)
-
-    def _share(self, value: Value) -> Fraction:
-        layout, producer = layout_of(value.aval), value.producer
+    def _share(self, value: Value, share_of: Callable[[Value], Fraction]) -> Fraction:
+        layout, producer = value.layout, value.producer
         if not layout.spec.size:
             return Fraction(1)
-        if value in self.input_bytes:
-            return Fraction(self.input_bytes[value], layout.spec.nbytes)
         if producer is None:
             is_part = value.origin is not None and not compat.has_manual_axes(value.aval)
-            return self._share(value.origin) if value.origin and is_part else Fraction(1)
-        if producer.programs and producer.bodies and not producer.bodies.is_parallel:
+            return share_of(value.origin) if value.origin and is_part else Fraction(1)
+        if producer.has_control_flow and producer.bodies:
             index = producer.results.index(value)
-            outputs = producer.programs[-1].outputs[index : index + 1]
-            return self._share(outputs[0]) if outputs else Fraction(1)
+            for output in producer.programs[-1].outputs[index : index + 1]:
+                inside = (
+                    output.layout.spec.size if producer.bodies.is_parallel else layout.spec.size
+                )
+                return share_of(output) * Fraction(inside, layout.spec.size)
+            return Fraction(1)
         if local := _local_size(self._steps_of(producer.eqn), layout):
             return Fraction(local, layout.spec.size)
         # XLA has dropped the equation, as it does a cast to the same type.
-        alike = (v for v in producer.operands if layout_of(v.aval).spec.size == layout.spec.size)
-        return next(map(self._share, alike), Fraction(1))
+        alike = (v for v in producer.operands if v.layout.spec.size == layout.spec.size)
+        return next(map(share_of, alike), Fraction(1))
 
-    def exchanges(self, program: Program) -> Charges:
-        """The collectives that XLA added to the program that was read last."""
-        found = self._exchanges(program)
-        for collective in self._collectives(self._steps[None]):
-            found[_charge(collective, ("",), Phase.FORWARD)] += 1
-        return found
+    def exchanges(self, program: Program) -> list[Charge]:
+        """Return the collectives that XLA added to the program that was read last."""
+        unowned = (exchange(item, None) for item in self._collectives(self._steps[None]))
+        return [
+            *self._exchanges(program),
+            *(Charge(None, one, ("",), Phase.FORWARD) for one in unowned),
+        ]
 
-    def _exchanges(self, program: Program) -> Charges:
-        found: Charges = Counter()
+    def _exchanges(self, program: Program) -> list[Charge]:
+        found: list[Charge] = []
         for instruction in program.instructions:
             here, name = instruction.position, instruction.eqn.primitive.name
             if here.purpose is Purpose.LOSS or here.declaration or name in collectives.KINDS:
@@ -136,21 +174,17 @@ class Partitioned:
                 is_repeated = "/body/" in _NUMBER.split(step.source)[-1]
                 for collective in self._collectives([step]):
                     times = trips[-1] if trips and is_repeated else 1
-                    found[_charge(collective, here.paths, here.phase)] += times
-            runs = [
-                Counter({key: n * times for key, n in self._exchanges(body).items()})
-                for body, times in zip(instruction.programs, trips, strict=True)
-            ]
-            for run in [max(runs, key=Counter.total)] if name == "cond" and runs else runs:
-                found.update(run)
+                    found.append(
+                        Charge.at(instruction, exchange(collective, instruction.eqn), times)
+                    )
+            runs = list(map(repeated, map(self._exchanges, instruction.programs), trips))
+            if name == "cond" and runs:
+                runs = [max(runs, key=lambda run: sum(charge.repeats for charge in run))]
+            found += itertools.chain.from_iterable(runs)
         return found
 
     def _collectives(self, steps: Iterable[Step]) -> Iterator[Collective]:
         return filter(None, (step.collective(self._devices) for step in steps))
-
-
-def _charge(collective: Collective, paths: tuple[str, ...], phase: Phase) -> Charge:
-    return Charge(Operation(collective.kind, collective=collective), paths, phase)
 
 
 def _trips(instruction: Instruction) -> list[int]:

@@ -5,15 +5,17 @@ Every figure but `calls` is read off a program, so adding `jit` changes none of 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jax.core import AbstractValue
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
 from pytest_flops.engines.jax import compat, rules
+from pytest_flops.engines.jax.analysis.layouts import Layout, is_host_sharding, layout_of
 from pytest_flops.engines.jax.analysis.nesting import Nesting
 from pytest_flops.engines.jax.analysis.scopes import ALIAS, Position, Purpose, Scopes
 from pytest_flops.engines.jax.rules.labels import label_of
@@ -36,8 +38,16 @@ class Value:
 
     aval: AbstractValue
     producer: Instruction | None = None
-    origin: Value | None = None  # for an input of a body: the operand that it is, or is a part of
-    is_literal: bool = False  # it is part of the code, and takes no memory
+    origin: Value | None = None  # An input of a body is this operand, or a part of it.
+    is_literal: bool = False  # A literal is part of the code, and takes no memory.
+    # The layout starts as the type tells it. Shardings and XLA's partitioner may tell more.
+    layout: Layout = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.layout = layout_of(self.aval)
+
+    def move_to_host(self) -> None:
+        self.layout = self.layout._replace(is_on_host=True)
 
 
 class Program(NamedTuple):
@@ -66,7 +76,12 @@ class Instruction:
     work: Work | None  # None without a rule
     bodies: rules.Bodies | None = None
     programs: Sequence[Program] = ()  # one for each of `bodies.runs`
-    is_identity: bool = False
+    is_identity: bool = False  # The results lie in the operands' memory, and nothing runs.
+
+    @property
+    def has_control_flow(self) -> bool:
+        """A loop, a branch or a map has bodies that run as instructions. A kernel's do not."""
+        return self.bodies is not None and not self.bodies.is_kernel
 
 
 class Inliner:
@@ -77,9 +92,10 @@ class Inliner:
         self._nesting = nesting
         self._constants: dict[int, tuple[object, Value]] = {}
         self._equations: dict[Jaxpr, list[tuple[JaxprEqn, Work | None]]] = {}
-        self.donated: set[Value] = set()  # given up by the caller, through `donate_argnums`
-        self.shardings: list[object] = []  # that `jit` was given
-        self.placed: dict[Value, Sharding] = {}  # by the `in_shardings` of the first `jit`
+        self.donated: set[Value] = set()  # A caller gave these up, through `donate_argnums`.
+        self.shardings: list[object] = []  # These are all the shardings that any `jit` was given.
+        self.placed: dict[Value, Sharding] = {}  # The first `jit` that read these placed them.
+        self.step_results: set[Value] = set()  # A `jit` that takes a gradient returned these.
 
     def program(self, jaxpr: Jaxpr, consts: Sequence[object]) -> Program:
         inputs = [Value(var.aval) for var in jaxpr.invars]
@@ -120,16 +136,7 @@ class Inliner:
         if instruction.work is None and here.declaration is None:
             instruction.bodies, inner = self._nesting.bodies_of(eqn, here)
             if instruction.bodies and _is_call(eqn, instruction.bodies):
-                flags = eqn.params.get("donated_invars", ())
-                self.donated.update(v for v, flag in zip(operands, flags, strict=False) if flag)
-                for value, asked in zip(operands, eqn.params.get("in_shardings", ()), strict=False):
-                    if isinstance(asked, NamedSharding):
-                        self.shardings.append(asked)
-                        self.placed.setdefault(value, asked)
-                self.shardings += eqn.params.get("out_shardings", ())
-                body, _ = instruction.bodies.runs[0]
-                consts = compat.consts_of(eqn.params.get("jaxpr"))
-                return self._inline(body, consts, operands, inner, instructions)
+                return self._call(instruction, instruction.bodies.runs[0][0], inner, instructions)
             runs = instruction.bodies.runs if instruction.bodies else ()
             instruction.programs = [self._body(instruction, body, inner) for body, _ in runs]
         instruction.is_identity = _is_identity(eqn, here)
@@ -137,14 +144,49 @@ class Inliner:
             instruction.results = operands[: len(eqn.outvars)]
         else:
             instruction.results = [Value(var.aval, instruction) for var in eqn.outvars]
+        if eqn.primitive.name == "scan" and instruction.programs:
+            # The type of a stack does not say that its parts were offloaded.
+            for result, output in zip(
+                instruction.results, instruction.programs[0].outputs, strict=True
+            ):
+                if output.layout.is_on_host:
+                    result.move_to_host()
         if here.purpose is not Purpose.MARKER:
             instructions.append(instruction)
         return instruction.results
+
+    def _call(
+        self, call: Instruction, body: Jaxpr, inner: Position, instructions: list[Instruction]
+    ) -> list[Value]:
+        """Inline a call, and keep what a `jit` says about its arguments and its results."""
+        params, start = call.eqn.params, len(instructions)
+        self.donated.update(itertools.compress(call.operands, params.get("donated_invars", ())))
+        for value, asked in zip(call.operands, params.get("in_shardings", ()), strict=False):
+            if isinstance(asked, Sharding):
+                self.shardings.append(asked)
+                self.placed.setdefault(value, asked)
+            if is_host_sharding(asked):
+                value.move_to_host()
+        consts = compat.consts_of(params.get("jaxpr"))
+        results = self._inline(body, consts, call.operands, inner, instructions)
+        for value, asked in zip(results, params.get("out_shardings", ()), strict=False):
+            self.shardings.append(asked)
+            if is_host_sharding(asked):
+                value.move_to_host()
+        if call.eqn.primitive.name == "jit" and not inner.is_differentiated:
+            inlined = Program([], instructions[start:], []).walk()
+            if any(
+                one.position.is_transposed and one.position.is_differentiated for one in inlined
+            ):
+                self.step_results.update(results)
+        return results
 
     def _body(self, instruction: Instruction, jaxpr: Jaxpr, inner: Position) -> Program:
         inputs = [Value(var.aval) for var in jaxpr.invars]
         for value, origin in zip(inputs, _origins(instruction, jaxpr), strict=False):
             value.origin, value.is_literal = origin, origin.is_literal
+            if origin.layout.is_on_host:
+                value.move_to_host()
         instructions: list[Instruction] = []
         return Program(inputs, instructions, self._inline(jaxpr, (), inputs, inner, instructions))
 

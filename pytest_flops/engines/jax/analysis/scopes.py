@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -105,7 +105,7 @@ class Position(NamedTuple):
     entered: tuple[int, ...] = ()  # a gradient's name stack can repeat a scope
     renaming: Mapping[str, str] = {}
     loops: tuple[str, ...] = ()  # for each `while` around it, the path that gave its trips
-    axes: tuple[tuple[object, int], ...] = ()  # the sizes of the named axes
+    axes: tuple[tuple[Hashable, int], ...] = ()  # the sizes of the named axes
     shards: int = 1  # the devices that `shard_map` or `pmap` runs it on
     is_in_kernel: bool = False
 

@@ -94,7 +94,7 @@ class _Updates:
                     instruction.position = here._replace(paths=(join_path(path, OPTIMIZER),))
 
     def _is_update(self, instruction: Instruction) -> bool:
-        if instruction.programs and not (instruction.bodies and instruction.bodies.is_kernel):
+        if instruction.has_control_flow:
             return False
         reads_weights = self._has_gradients and not self._weights.isdisjoint(instruction.operands)
         return reads_weights or not self._reached.isdisjoint(instruction.operands)

@@ -1,4 +1,4 @@
-"""Compiling a jaxpr for a mesh of host devices, to see how XLA partitions it. Nothing is run."""
+"""Compiling a jaxpr for a mesh, only to see how XLA partitions it. Nothing is run."""
 
 from __future__ import annotations
 
@@ -7,78 +7,87 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import numpy as np
+from jax.core import AbstractValue
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.analysis.compat import compile_for, without_devices
+from pytest_flops.engines.jax.tracing import portable
+from pytest_flops.engines.jax.tracing.holdings import sharding_of
 
-# Later passes widen bfloat16 and fuse operations, and do so for a CPU only.
+# The dump is taken right after this pass. Later ones widen bfloat16 and fuse for a CPU.
 _PASS = "spmd-partitioning"
+# These replace whatever the user's XLA_FLAGS say about dumps and passes.
 _OPTIONS: dict[str, str | bool | int] = {
     "xla_dump_hlo_pass_re": _PASS,
+    "xla_dump_hlo_module_re": ".*",
+    "xla_dump_hlo_pipeline_re": ".*",
+    "xla_dump_max_hlo_modules": -1,
     "xla_dump_hlo_as_text": True,
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
+    "xla_dump_hlo_as_long_text": True,
+    "xla_dump_hlo_as_html": False,
+    "xla_dump_hlo_as_url": False,
+    "xla_dump_disable_metadata": False,
+    "xla_disable_all_hlo_passes": False,
 }
 
 
-def host_mesh(meshes: Sequence[Mesh | AbstractMesh]) -> Mesh:
-    """The model's mesh, or one like it if it is abstract."""
-    for mesh in meshes:
-        if isinstance(mesh, Mesh):
-            return mesh
-    mesh, devices = meshes[0], jax.devices("cpu")
-    if len(devices) < mesh.size:
-        raise FlopsError(
-            f"partition=True compiles for the mesh's {mesh.size} devices, and JAX has "
-            f"{len(devices)}. Call jax.config.update('jax_num_cpu_devices', {mesh.size}) at the "
-            "top of conftest.py, before JAX computes anything."
-        )
-    grid = np.array(devices[: mesh.size]).reshape(mesh.axis_sizes)
-    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+class PartitionError(FlopsError):
+    """XLA could not partition the model."""
 
 
 def partitioned_text(
     jaxpr: Jaxpr,
     consts: Sequence[object],
-    mesh: Mesh,
+    mesh: Mesh | AbstractMesh,
     inputs: Sequence[Sharding | None],
     last_outputs: Sequence[Sharding | None],
 ) -> str:
-    """Where `inputs` and `last_outputs` have no sharding, each device holds the whole array."""
+    """Return the text of one device's program.
+
+    Where `inputs` and `last_outputs` have no sharding, each device holds the whole array.
+    """
     __tracebackhide__ = True
 
-    def placed(sharding: Sharding | None, aval: jax.core.AbstractValue) -> Sharding:
+    def placed(sharding: Sharding | None, aval: AbstractValue) -> Sharding:
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
-            return NamedSharding(mesh, compat.explicit_spec(aval) or PartitionSpec())
-        return sharding if isinstance(sharding.mesh, Mesh) else NamedSharding(mesh, sharding.spec)
+            return NamedSharding(mesh.abstract_mesh, compat.explicit_spec(aval) or PartitionSpec())
+        return sharding.update(mesh=sharding.mesh.abstract_mesh)
 
-    def program(*arrays: jax.Array) -> list[jax.Array]:
-        return compat.evaluate(jaxpr, consts, arrays)
+    def abstract(sharding: Sharding | None, aval: AbstractValue) -> jax.ShapeDtypeStruct:
+        return compat.abstract_array(aval, placed(sharding, aval))
 
+    def program(held: dict[int, jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+        given = [held.get(index, const) for index, const in enumerate(consts)]
+        return [portable.end_of_compilation(), *compat.evaluate(body, given, arrays)]
+
+    body = portable.without_kernels(jaxpr)
     free = len(jaxpr.outvars) - len(last_outputs)
     pairs = zip(last_outputs, jaxpr.outvars[free:], strict=True)
-    outputs = [*[None] * free, *(placed(sharding, var.aval) for sharding, var in pairs)]
-    arguments = [
-        compat.abstract_array(var.aval, placed(sharding, var.aval))
-        for sharding, var in zip(inputs, jaxpr.invars, strict=True)
-    ]
-    with tempfile.TemporaryDirectory() as folder, compat.without_compilation_cache():
+    outputs = [*[None] * (1 + free), *(placed(sharding, var.aval) for sharding, var in pairs)]
+    # Arrays that the model closes over become arguments, or the program's text would hold them.
+    held = {
+        index: abstract(sharding_of(const), jax.typeof(const))
+        for index, const in enumerate(consts)
+        if isinstance(const, jax.Array)
+    }
+    arguments = map(abstract, inputs, (var.aval for var in jaxpr.invars))
+    failure: Exception | None = None
+    with tempfile.TemporaryDirectory() as folder, without_devices():
         try:
-            lowered = jax.jit(program, out_shardings=outputs, keep_unused=True).lower(*arguments)
-            lowered.compile({**_OPTIONS, "xla_dump_to": folder})  # type: ignore[dict-item]
-        except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
-            raise FlopsError(
-                f"partition=True could not compile the model for {mesh.size} host devices: "
-                f"{error}\nIf a kernel has no CPU version, declare its cost with register_cost. "
-                "Otherwise leave partition=True out, or use explicit sharding or shard_map."
-            ) from error
-        dumps = sorted(Path(folder).glob(f"*after_{_PASS}*.txt"))
-        if not dumps:
-            raise FlopsError(
-                "partition=True found nothing to read: XLA did not partition the model. Give its "
-                "inputs a sharding, as in jax.ShapeDtypeStruct(shape, dtype, sharding=...)."
+            traced = jax.jit(program, out_shardings=outputs, keep_unused=True).trace(
+                held, *arguments
             )
-        return dumps[-1].read_text(encoding="utf-8")
+            lowered = traced.lower(lowering_platforms=("cpu",))
+            compile_for(lowered, mesh.size, {**_OPTIONS, "xla_dump_to": folder})
+        except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            failure = error  # Compiling always fails in the end, so only the dump tells success.
+        if dumps := sorted(Path(folder).glob(f"*after_{_PASS}*.txt")):
+            return dumps[-1].read_text(encoding="utf-8")
+    raise PartitionError(
+        f"XLA could not partition the model for {mesh.size} devices: {failure}\nIf that names a "
+        "kernel or a primitive, declare its cost with register_cost. Explicit sharding and "
+        "shard_map need no partitioning."
+    ) from failure

@@ -4,63 +4,63 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 
 from jax.core import Tracer
 from jax.sharding import Sharding
 
 from pytest_flops.engines.jax.analysis.layouts import layout_of
-from pytest_flops.engines.jax.analysis.liveness import Liveness
 from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
+from pytest_flops.engines.jax.analysis.storage import Storage
 from pytest_flops.engines.jax.arrays import Array, is_inexact
-from pytest_flops.engines.jax.tracing.forward import Trace
+from pytest_flops.engines.jax.tracing.forward import Trace as TracedCall
 from pytest_flops.engines.jax.tracing.protocol import Role, Weight
-from pytest_flops.meters.memory import Block
-from pytest_flops.meters.stream import Stream
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import Spec, describe
+from pytest_flops.model.trace import Block, Trace
 from pytest_flops.model.tree import Node, Tree, join_path
 
 
 class ExistingArrays:
-    """Gives each a block of memory, and afterwards gives the weights to their modules."""
+    """Gives each existing array a block of memory, and afterwards gives the weights to modules."""
 
-    def __init__(self, traced: Trace, stream: Stream) -> None:
+    def __init__(self, traced: TracedCall, trace: Trace, storage: Storage) -> None:
         self._traced = traced
-        self._stream = stream
-        self._blocks: dict[Hashable, Block] = {}  # of weights, by identity
+        self._trace = trace
+        self._storage = storage
+        self._blocks: dict[Hashable, Block] = {}  # These are the weights' blocks, by identity.
 
-    def place(self, program: Program, inliner: Inliner, liveness: Liveness) -> None:
+    def place(self, program: Program, inliner: Inliner) -> None:
+        blocks = self._storage.blocks
         for item, value in zip(self._traced.inputs, program.inputs, strict=True):
             nbytes = bytes_on_device(value, inliner.placed.get(value) or sharding_of(item.given))
             if item.weight is None:
-                block = self._stream.memory.existing(nbytes, MemoryKind.INPUTS)
+                blocks[value] = self._trace.existing(nbytes, MemoryKind.INPUTS)
             else:
-                block = self._block_of(item.weight, nbytes)
-            liveness.given(value, block)
-            if value in inliner.donated:
-                self._stream.memory.release(block)  # until the program reads it
+                blocks[value] = self._block_of(item.weight, nbytes)
+            blocks[value].is_on_host |= value.layout.is_on_host
         for weight in self._traced.weights:
             nbytes = _shard_bytes(describe(weight.array), sharding_of(weight.array))
             block = self._block_of(weight, nbytes)
             if (constant := inliner.constant(weight.array)) is not None:
-                liveness.given(constant, block)
+                blocks[constant] = block
 
     def _block_of(self, weight: Weight, nbytes: int) -> Block:
-        if (identity := identity_of(weight)) not in self._blocks:
+        if weight.key not in self._blocks:
             is_state = weight.role is Role.OPTIMIZER_STATE
             kind = MemoryKind.OPTIMIZER_STATE if is_state else MemoryKind.WEIGHTS
-            self._blocks[identity] = self._stream.memory.existing(nbytes, kind)
-        return self._blocks[identity]
+            self._blocks[weight.key] = self._trace.existing(nbytes, kind)
+        return self._blocks[weight.key]
 
     def hold_weights(self, trained: Collection[Hashable] | None) -> None:
         """`trained` are the identities of what the model itself differentiates, if it does."""
         for weight in self._traced.weights:
             if weight.role is Role.OPTIMIZER_STATE:
                 continue
-            identity = identity_of(weight)
+            identity = weight.key
             is_trainable = weight.role is Role.TRAINABLE and is_inexact(weight.array)
-            _owner(self._stream.tree, weight).hold(
+            _owner(self._trace.tree, weight).hold(
                 identity,
                 0 if weight.role is Role.BUFFER else math.prod(weight.array.shape),
                 self._blocks[identity].nbytes,
@@ -68,8 +68,22 @@ class ExistingArrays:
             )
 
 
-def identity_of(weight: Weight) -> Hashable:
-    return weight.key
+def donors_of(program: Program, donated: Collection[Value]) -> dict[Value, Value]:
+    """Return the donated argument whose buffer each output takes.
+
+    XLA pairs them by size and in order. An argument that no output fits stays alive.
+    """
+    donors = {value: value for value in program.outputs if value in donated and not value.producer}
+    waiting = defaultdict(list)
+    for value in reversed(program.inputs):
+        if value in donated and value not in donors:
+            waiting[value.layout.spec.nbytes, value.layout.is_on_host].append(value)
+    for value in program.outputs:
+        if value not in donors and (
+            fitting := waiting[value.layout.spec.nbytes, value.layout.is_on_host]
+        ):
+            donors[value] = fitting.pop()
+    return donors
 
 
 def sharding_of(array: Array | None) -> Sharding | None:
