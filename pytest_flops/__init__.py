@@ -29,7 +29,7 @@ __all__ = [
     "spec",
 ]
 
-# Imported on first use, since pytest loads this package for every suite.
+# Each public name is imported on first use, since pytest loads this package for every suite.
 _HOMES = {
     "Cost": "costs.cost",
     "Device": "devices",
@@ -47,7 +47,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if not typing.TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+if not typing.TYPE_CHECKING:  # Type checkers skip this, so that they still catch a misspelt name.
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

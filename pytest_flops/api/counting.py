@@ -32,7 +32,7 @@ _NOT_FOR_WATCH = ("loss", "input_grads", "setup", "method", "variables", "while_
 
 
 class _Unchanged(enum.Enum):
-    """The default of every option of `using`: it stays as it was."""
+    """The default of every option of `using`, which leaves that option as it was."""
 
     KEEP = enum.auto()
 
@@ -41,7 +41,7 @@ _KEEP = _Unchanged.KEEP
 
 
 class Watched:
-    """What `watch` yields."""
+    """The object that `watch` yields, which has the report once the block has ended."""
 
     def __init__(self) -> None:
         self._report: Report | None = None
@@ -86,7 +86,7 @@ class Counter:
         partition: bool | _Unchanged = _KEEP,
         **unknown: Never,
     ) -> Self:
-        """A new counter with these options changed, and the others as they were.
+        """Return a new counter with these options changed, and the others as they were.
 
         Args:
             backward: Whether to count the backward pass too. It is counted by default.
@@ -187,7 +187,7 @@ class Counter:
 
 
 def _no_recount(dims: Sizes) -> Tree:
-    """Keeps a report without named dims from holding on to its model."""
+    """Stand in for `recount`, so that a report without named dims does not keep its model alive."""
     raise AssertionError("only a count with named dims is repeated")
 
 

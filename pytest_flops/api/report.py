@@ -1,4 +1,4 @@
-"""What a count returns."""
+"""The report that a count returns."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Flops:
 
     @property
     def backward(self) -> int | None:
-        """None when the backward pass was not counted."""
+        """This is None when the backward pass was not counted."""
         return self._figure("backward")
 
     @property
@@ -65,20 +65,22 @@ class Flops:
 
     @property
     def recompute(self) -> int:
-        """The part of `backward` that redoes checkpointed forward work."""
+        """This is the part of `backward` that redoes checkpointed forward work."""
         return self._figure("recompute") or 0
 
     @property
     def matmul(self) -> Flops:
-        """The same figures for matrix products, convolutions and attention alone."""
+        """These are the same figures for matrix products, convolutions and attention alone."""
         return Flops(self._report, self._node, self._own, True, self._per_device)
 
     def formula(self, which: str = "forward") -> sympy.Expr:
-        """A figure, such as `total` or `activation_bytes`, as a polynomial in the named dims."""
+        """Return a figure, such as `total` or `activation_bytes`, as a polynomial in the named
+        dims.
+        """
         return self._report._scaling.formula(self._node.path, self._known(which), self._own)
 
     def order(self, dim: str, which: str = "forward") -> int | float:
-        """The power at which a figure grows in a named dim."""
+        """Return the power at which a figure grows in a named dim."""
         return self._report._scaling.order(self._node.path, dim, self._known(which), self._own)
 
     def _known(self, which: str) -> str:
@@ -100,7 +102,7 @@ class Flops:
 
 
 class Figures(Flops):
-    """Every quantity of one module. One that cannot be known is None. Bytes are one device's."""
+    """Every quantity of one module. An unknown one is None, and bytes are those of one device."""
 
     @property
     def params(self) -> int:
@@ -112,37 +114,37 @@ class Figures(Flops):
 
     @property
     def weight_bytes(self) -> int | None:
-        """Parameters and buffers as they are stored."""
+        """These are the bytes of parameters and buffers, as they are stored."""
         return self._figure("weight_bytes")
 
     @property
     def activation_bytes(self) -> int | None:
-        """What is held for the backward pass when the forward pass ends."""
+        """These bytes are held for the backward pass when the forward pass ends."""
         return self._figure("activation_bytes")
 
     @property
     def moved_bytes(self) -> int | None:
-        """The operands that each operation reads, plus the results that it writes."""
+        """These are the bytes that each operation reads, plus those that it writes."""
         return self._figure("moved_bytes")
 
     @property
     def host_syncs(self) -> int | None:
-        """How often the host waits for a computed value."""
+        """This is how often the host waits for a computed value."""
         return self._figure("host_syncs")
 
     @property
     def matmul_by_dtype(self) -> dict[str, int] | None:
-        """The `matmul` FLOPs of both passes, by the dtype of the widest factor."""
+        """These are the `matmul` FLOPs of both passes, by the dtype of the widest factor."""
         return self._report._tree.parts(self._node, "matmul_by_dtype", self._own)
 
     @property
     def collective_bytes(self) -> int | None:
-        """What is exchanged with other devices."""
+        """These bytes are exchanged with other devices."""
         return self._figure("collective_bytes")
 
     @property
     def collectives(self) -> dict[str, int] | None:
-        """The calls of collectives, by kind."""
+        """These are the calls of collectives, by kind."""
         return self._report._tree.parts(self._node, "collectives", self._own)
 
     @property
@@ -174,7 +176,7 @@ class Figures(Flops):
 
     @property
     def per_device(self) -> Flops | None:
-        """One device's FLOPs."""
+        """These are the FLOPs that one device does."""
         if not self._report._tree.is_known(flops_name("forward", per_device=True)):
             return None
         return Flops(self._report, self._node, self._own, per_device=True)
@@ -189,12 +191,12 @@ class ModuleReport(Figures):
 
     @property
     def own(self) -> Figures:
-        """The figures without the children."""
+        """These are the module's figures without those of its children."""
         return Figures(self._report, self._node, own=True)
 
     @property
     def ops(self) -> dict[str, int]:
-        """Own FLOPs of both passes by operation, largest first."""
+        """These are the module's own FLOPs of both passes by operation, the largest first."""
         return self._node.ops()
 
     @property
@@ -203,12 +205,12 @@ class ModuleReport(Figures):
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
-        """The arrays among the first call's arguments."""
+        """These are the arrays among the arguments of the module's first call."""
         return self._node.inputs
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
-        """The arrays in the first call's result."""
+        """These are the arrays in the result of the module's first call."""
         return self._node.outputs
 
     def __getitem__(self, path: str) -> ModuleReport:
@@ -225,7 +227,7 @@ class ModuleReport(Figures):
         return path == "" or join_path(self.path, path) in self._report.modules
 
     def __iter__(self) -> Iterator[str]:
-        """The paths below this module, relative to it."""
+        """Yield the paths below this module, relative to it."""
         return (node.path[len(self.path) :].removeprefix(".") for node in self._node.walk())
 
     def __repr__(self) -> str:
@@ -261,7 +263,7 @@ class Report(ModuleReport):
 
     @cached_property
     def modules(self) -> dict[str, ModuleReport]:
-        """Every module by its dotted path, parents first. The root is `""`."""
+        """This has every module by its dotted path, parents first. The root's path is empty."""
         modules = {
             path: ModuleReport(self, node) if path else self
             for path, node in self._tree.nodes.items()
@@ -270,12 +272,12 @@ class Report(ModuleReport):
 
     @property
     def peak_bytes(self) -> int | None:
-        """The most memory that is alive at one time."""
+        """This is the most memory that is alive at one time."""
         return self._figure("peak_bytes")
 
     @property
     def peak(self) -> Peak | None:
-        """The module and the pass in which `peak_bytes` is reached, and what is alive then."""
+        """This says in which module and pass `peak_bytes` is reached, and what is alive then."""
         return None if self.peak_bytes is None else self._tree.peak
 
     @property
@@ -320,27 +322,27 @@ class Report(ModuleReport):
 
     @property
     def uncounted(self) -> list[Uncounted]:
-        """Operations whose cost is unknown. Empty means that the count is complete."""
+        """The cost of these operations is unknown. The count is complete if there are none."""
         return list(self._tree.uncounted)
 
     @property
     def executed(self) -> bool:
-        """Whether the model's arithmetic ran."""
+        """This says whether the model's arithmetic really ran."""
         return self._tree.executed
 
     @property
     def notes(self) -> list[str]:
-        """What may make the figures mislead, such as a change to an argument that was undone."""
+        """Notes say what may make the figures mislead, such as an undone change to an argument."""
         return list(self._tree.notes)
 
     @property
     def remarks(self) -> list[str]:
-        """What the count assumed, and why a quantity is unknown. These never fail a test."""
+        """Remarks say what the count assumed, and why a quantity is unknown. They fail no test."""
         return [*self._tree.remarks, *dict.fromkeys(self._tree.unknown.values())]
 
     @property
     def cost(self) -> Cost:
-        """These figures and outputs as a Cost, for a rule that counts its children."""
+        """These are the figures and outputs as a Cost, for a rule that counts its children."""
         products = self.matmul
         backward = None
         if self.backward is not None and products.backward is not None:
@@ -350,17 +352,17 @@ class Report(ModuleReport):
         return Cost(products.forward, other, backward, outputs, self.activation_bytes)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for `json.dumps`."""
+        """Return the report as plain data, ready for `json.dumps`."""
         return dict(document(self._tree))
 
     def table(self, depth: int | None = None, width: int = 100) -> str:
-        """A row for each module that costs anything, down to `depth` if that is given."""
-        from pytest_flops.render.table import table  # imports Rich
+        """Return a table of the modules that cost anything, down to `depth` if that is given."""
+        from pytest_flops.render.table import table  # This imports Rich, which is slow.
 
         return table(document(self._tree), depth, width)
 
     def __str__(self) -> str:
-        """The table, as deep as fits a screen."""
+        """Return the table, as deep as fits a screen."""
         rows = [path_depth(path) for path, _ in costly_modules(document(self._tree), None)]
         depth = 1
         while depth < max(rows) and sum(row <= depth + 1 for row in rows) <= _SCREEN_ROWS:

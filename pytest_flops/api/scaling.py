@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 # The largest size tried is at least this, so that the last few lie beyond an attention window.
 REACH = 1 << 15
-REACH_WITH_MASKS = 1 << 13  # masks are really built, and are quadratic in the size
-_MOST_STEPS = 50_000  # operations in one count, for a model that loops over the dim in Python
+REACH_WITH_MASKS = 1 << 13  # Masks are really built, and they grow with the square of the size.
+# A model that loops over the dim in Python is counted only up to this many operations.
+_MOST_STEPS = 50_000
 _MULTIPLES = (8, 7, 6, 5, 4)
 
 Sizes = Mapping[str, int]
@@ -41,7 +42,7 @@ class Scaling:
         self._far: dict[str, list[int]] = {}
 
     def order(self, path: str, dim: str, name: str, own: bool) -> int | float:
-        """The highest power among the operations, so that a small quadratic term still shows."""
+        """Return the highest power among the operations, so that a small quadratic term shows."""
         self._require_dims()
         reject_unknown([dim], self._dims, "a named dim of this count")
         sizes = self._far_sizes(dim)
@@ -76,7 +77,9 @@ class Scaling:
         for dim in self._dims:
             sizes = self._all_sizes(dim)
             degree = _degree(sizes, [figure({dim: size}) for size in sizes])
-            if degree > len(sizes) - 2 - (len(sizes) > 4):  # some sizes must be left to test it
+            # A polynomial fits any points if it has enough terms, so some sizes must be left to
+            # test it.
+            if degree > len(sizes) - 2 - (len(sizes) > 4):
                 raise inexact(f"{dim} = {', '.join(map(str, sizes))}")
             grid[dim], spare[dim] = sizes[: degree + 1], sizes[degree + 1]
         expression = _interpolate(grid, figure)
@@ -125,7 +128,7 @@ class Scaling:
         return sorted({size for size in sizes if isinstance(self._try({dim: size}), Tree)})
 
     def _far_sizes(self, dim: str) -> list[int]:
-        """Evenly spaced sizes, as far up as the model accepts and we can afford."""
+        """Return evenly spaced sizes, as large as the model accepts and as are quick to count."""
         if dim not in self._far:
             given = self._dims[dim]
             unit = given
@@ -137,12 +140,12 @@ class Scaling:
             if len(sizes) < len(_MULTIPLES):
                 sizes = self._accepted(dim, [*sizes, *self._smaller_multiples(dim, unit)])
             if len(sizes) < 2:
-                self._count({dim: 2 * given})  # raises with the model's own reason
+                self._count({dim: 2 * given})  # This raises with the model's own reason.
             self._far[dim] = sizes
         return self._far[dim]
 
     def _smaller_multiples(self, dim: str, unit: int) -> list[int]:
-        """For a model that also wants its size divisible, by a patch or a block."""
+        """Return sizes to try for a model that needs a multiple of its patch or block size."""
         given = self._dims[dim]
         divisors = [step for step in range(given // 2, 0, -1) if given % step == 0]
         step = next(
@@ -166,7 +169,7 @@ class Scaling:
 
 
 def _terms(tree: Tree, path: str, name: str, own: bool) -> Iterator[tuple[Hashable, int]]:
-    """A figure taken apart, by kind of module and by operation, as far as its quantity allows."""
+    """Yield the terms of a figure, by group of modules and by operation where it is a sum."""
     top = tree.nodes.get(path)
     if top is None:
         return
@@ -179,7 +182,7 @@ def _terms(tree: Tree, path: str, name: str, own: bool) -> Iterator[tuple[Hashab
             amount = dict(readings(operation, phase)).get(name, 0) * repeats
             rest -= amount
             yield (group, operation.name), amount
-        yield group, rest  # what no single operation makes, such as saved activations
+        yield group, rest  # No single operation makes the rest, such as saved activations.
 
 
 def _described(sizes: Sizes) -> str:
@@ -187,7 +190,7 @@ def _described(sizes: Sizes) -> str:
 
 
 def _degree(sizes: Sequence[int], values: Sequence[int]) -> int:
-    """Of the lowest polynomial through all the points, by divided differences."""
+    """Return the degree of the lowest polynomial through all points, by divided differences."""
     row = [Fraction(value) for value in values]
     for degree in range(len(sizes)):
         spans = zip(itertools.pairwise(row), sizes, sizes[degree + 1 :], strict=False)
@@ -204,23 +207,23 @@ def _power(sizes: Sequence[int], values: Sequence[int]) -> int | float:
     (first, low), (last, high) = points[0], points[-1]
     slope = math.log(high / low) / math.log(last / first)
     for degree in range(len(points) - 1):
-        tail = degree + 2  # one more point than a polynomial of this degree needs
-        # A staircase is flat or straight in places too, but then the slope gives it away.
+        tail = degree + 2  # That is one more point than a polynomial of this degree needs.
+        # A cost that grows in steps looks flat or straight in places too, so the slope must agree.
         if _degree(sizes[-tail:], values[-tail:]) == degree and slope < degree + 0.75:
             return degree
-    # To the half below, so that n log n is 1 and n sqrt(n) is 1.5.
+    # The power is rounded down to a half, so that n log n gives 1 and n sqrt(n) gives 1.5.
     halves = max(math.floor((slope + 0.1) * 2), 0)
     return halves / 2 if halves % 2 else halves // 2
 
 
 def _symbol(dim: str) -> sympy.Symbol:
-    import sympy  # slow to import, and seldom needed
+    import sympy  # SymPy is slow to import, and seldom needed.
 
     return sympy.Symbol(dim)
 
 
 def _interpolate(grid: Mapping[str, Sequence[int]], figure: Callable[[Sizes], int]) -> sympy.Expr:
-    """Lagrange's polynomial through every combination of the grid's sizes."""
+    """Return Lagrange's polynomial through every combination of the grid's sizes."""
     import sympy
 
     total = sympy.Integer(0)

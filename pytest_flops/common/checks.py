@@ -1,4 +1,4 @@
-"""The one way to check a value that a user gave: an option, a marker's argument or a file's."""
+"""Checks of the values that users give in options, markers and files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def unusable(label: str, value: object, expected: str) -> ArgumentError:
 
 
 def is_count(value: object) -> TypeGuard[SupportsInt]:
-    """Whether this is a whole number of 0 or more, NumPy's included and bools not."""
+    """Return whether this is a whole number of 0 or more. NumPy's are, and bools are not."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 
 class FlopsError(Exception):
-    """Base of every error that pytest-flops raises."""
+    """The base of every error that pytest-flops raises."""
 
     __module__ = "pytest_flops"
 
@@ -21,7 +21,7 @@ class UnknownModuleError(FlopsError, KeyError):
     """A path that names no module of the report."""
 
     def __str__(self) -> str:
-        return str(self.args[0])  # KeyError would print the repr of the message
+        return str(self.args[0])  # KeyError would print the message in quotes.
 
 
 class UncountedWarning(UserWarning):
@@ -31,7 +31,7 @@ class UncountedWarning(UserWarning):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the closest choice, or nothing."""
+    """Return a sentence that names the closest choice, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -34,7 +34,7 @@ _CACHES = (
     "transformers.cache_utils:CacheLayerMixin",
     "transformers.cache_utils:LinearAttentionCacheLayerMixin",
     "transformers.generation.continuous_batching.cache:PagedAttentionCache",
-    # These share no base class with the others.
+    # The caches from here on share no base class with the others.
     "transformers.models.falcon_mamba.modeling_falcon_mamba:FalconMambaCache",
     "transformers.models.jamba.modeling_jamba:HybridMambaAttentionDynamicCache",
     "transformers.models.mamba.modeling_mamba:MambaCache",
@@ -64,9 +64,9 @@ def leaves(value: object, kind: type[_Leaf], enter: Enter = ...) -> Iterator[_Le
 @overload
 def leaves(value: object, kind: tuple[type, ...], enter: Enter = ...) -> Iterator[Any]: ...
 def leaves(value: object, kind: Kind, enter: Enter = dataclasses.is_dataclass) -> Iterator[object]:
-    """Instances of `kind` in any mapping, sequence, set or view, and in what `enter` accepts."""
+    """Yield the instances of `kind` in nested collections, and in objects that `enter` accepts."""
     pending = [value]
-    seen: dict[int, object] = {}  # holds the items, so that their ids are not used again
+    seen: dict[int, object] = {}  # This holds the items too, so that their ids are not used again.
     while pending:
         item = pending.pop()
         if type(item) in ATOMS:
@@ -100,7 +100,7 @@ def _is_collection(cls: type) -> bool:
 
 
 def unproduced(output: object) -> str | None:
-    """Words such as "a generator", if part of an output is computed only once it is asked for."""
+    """Return words such as "a generator" if part of an output is computed only when asked for."""
     for item in leaves(output, tuple(_UNPRODUCED), dataclasses.is_dataclass):
         if not isinstance(item, io.IOBase):
             return next(words for cls, words in _UNPRODUCED.items() if isinstance(item, cls))
@@ -108,7 +108,7 @@ def unproduced(output: object) -> str | None:
 
 
 def is_opaque(cls: type) -> bool:
-    """Whether instances are code, or belong to the process rather than to a model."""
+    """Return whether instances are code, or belong to the process rather than to a model."""
     # A class that `type()` makes from an abstract base claims to be from the module `abc`.
     home = next(base for base in cls.__mro__ if base.__module__ != "abc")
     package = str(home.__module__).partition(".")[0]
@@ -116,12 +116,12 @@ def is_opaque(cls: type) -> bool:
 
 
 def is_data(item: object) -> bool:
-    """Whether this is an object that may hold a call's arrays, and is no model or function."""
+    """Return whether this object may hold a call's arrays, and is no model or function."""
     return not (callable(item) or is_opaque(type(item)))
 
 
 def is_cache(item: object) -> bool:
-    """Whether this is a library's key-value cache, which is state rather than an output."""
+    """Return whether this is a library's key-value cache, which is state rather than an output."""
     return isinstance(item, loaded_types(*_CACHES))
 
 
@@ -135,7 +135,7 @@ def slot_values(item: object) -> dict[str, object]:
     for name, member in _slots_of(cls):
         try:
             values[name] = member.__get__(item)
-        except AttributeError:  # the slot is empty
+        except AttributeError:  # The slot is empty.
             continue
     return values
 
@@ -149,7 +149,8 @@ def _slots_of(cls: type) -> list[tuple[str, types.MemberDescriptorType]]:
 
 
 def rebuild_tuple(like: tuple[object, ...], items: list[object]) -> tuple[object, ...]:
-    # A named tuple's own constructor may check its items, as a PackedSequence's does.
+    # A named tuple's own constructor may check its items, as a PackedSequence's does, so it is
+    # skipped.
     return tuple.__new__(type(like), items) if hasattr(like, "_fields") else type(like)(items)
 
 
@@ -159,12 +160,12 @@ def mapped(
     kind: Kind,
     enter: Enter = dataclasses.is_dataclass,
 ) -> Any:
-    """`value` with each instance of `kind` converted. Parts that hold none are not copied."""
+    """Return `value` with each instance of `kind` converted. Parts without one are not copied."""
     return _Mapper(convert, kind, enter).copy_of(value)
 
 
 class _Mapper:
-    """Copies a nest with its leaves converted. What the nest shares, the copy shares too."""
+    """Copies a nested value and converts its leaves. A part that is there twice is copied once."""
 
     def __init__(self, convert: Callable[[object], object], kind: Kind, enter: Enter) -> None:
         self._convert = convert
@@ -204,13 +205,13 @@ class _Mapper:
         return next(leaves(value, self._kind, self._enter), None) is not None
 
     def _start(self, original: object, result: _Leaf) -> _Leaf:
-        """A copy is known before it is filled, so that a cycle leads back to it."""
+        """Remember a copy before it is filled, so that a reference cycle leads back to it."""
         self._copies[id(original)] = original, result
         return result
 
 
 def _like(original: object, items: list[Any]) -> object:
-    """A built-in collection that behaves like `original`, with other items."""
+    """Return a built-in collection that behaves like `original`, with other items."""
     match original:
         case abc.Mapping():
             return types.MappingProxyType(dict(zip(original, items, strict=True)))

@@ -10,7 +10,7 @@ PREFIXES = ("", "K", "M", "G", "T", "P", "E", "Z", "Y")
 
 
 def rounded(amount: int | None) -> str:
-    """Three significant digits: `8.21 G`."""
+    """Spell an amount with three significant digits, such as `8.21 G`."""
     if amount is None:
         return "-"
     if abs(amount) < 1000:
@@ -23,7 +23,7 @@ def rounded(amount: int | None) -> str:
 
 
 def rounded_bytes(amount: int | None) -> str:
-    """At least three significant digits, in powers of 1024: `7.65 GiB`."""
+    """Spell bytes in powers of 1024 with at least three significant digits, such as `7.65 GiB`."""
     if amount is None:
         return "-"
     power = min(max(abs(amount).bit_length() - 1, 0) // 10, len(PREFIXES) - 1)
@@ -37,7 +37,7 @@ def rounded_bytes(amount: int | None) -> str:
 def rounded_pair(
     first: int | None, second: int | None, spell: Callable[[int | None], str] = rounded
 ) -> tuple[str, str]:
-    """Two figures, rounded unless they would then look equal."""
+    """Spell two figures, and round them unless they would then look equal."""
     if first != second and spell(first) == spell(second):
         return f"{first:,}", f"{second:,}"
     return spell(first), spell(second)
@@ -48,7 +48,7 @@ def percent(share: Fraction) -> str:
 
 
 def percent_change(before: int | None, after: int | None, limit: Fraction = Fraction(0)) -> str:
-    """`+8.4%`, with as many digits as it takes to differ from zero and from `limit`."""
+    """Spell a change as `+8.4%`, with enough digits to differ from zero and from `limit`."""
     if before == after:
         return ""
     if not before or after is None:
@@ -61,20 +61,20 @@ def percent_change(before: int | None, after: int | None, limit: Fraction = Frac
 
 
 def printable(text: str) -> str:
-    """Users' text with no power over a terminal: control characters become escapes."""
+    """Escape the control characters in a user's text, so that it cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def natural(text: str) -> tuple[list[str | tuple[int, str]], str]:
-    """A sort key that puts `layers.2` before `layers.10`."""
+    """Return a sort key that puts `layers.2` before `layers.10`."""
     parts = re.split(r"([0-9]+)", text)
     return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)], text
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Indented lines with the first column to the left and the others to the right."""
+    """Return indented lines, with the first column aligned left and the others right."""
     widths = [max(len(row[index]) for row in rows) for index in range(len(rows[0]))]
     return [
         "  " + "    ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()

@@ -11,7 +11,7 @@ from pytest_flops.model.tree import Tree
 
 
 class Engine(Protocol):
-    """Turns a model of one framework into a closed tree."""
+    """Turns a model of one framework into a tree with all of its figures."""
 
     def count(
         self, model: object, args: tuple[object, ...], kwargs: dict[str, object], options: Options
@@ -19,11 +19,11 @@ class Engine(Protocol):
         """Count one call, and leave the model and the arguments as they were."""
 
     def ambient_state(self) -> Callable[[], AbstractContextManager[object]]:
-        """A way to count again later, under the framework's settings as they are now."""
+        """Return a context manager that restores the framework's present settings for a recount."""
 
 
 class WatchingEngine(Engine, Protocol):
     """An engine that can also follow code as it really runs."""
 
     def watch(self, model: object, options: Options) -> AbstractContextManager[Tree]:
-        """The tree is complete once the block has ended."""
+        """Count the code in a block. The tree is complete once the block has ended."""

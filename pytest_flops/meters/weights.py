@@ -1,4 +1,4 @@
-"""The meter of what modules hold, where a weight counts once however many of them hold it."""
+"""The pass that adds up weights. A weight counts once, however many modules hold it."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ Trips = int | Sequence[int] | Mapping[str, int | Sequence[int]]
 
 @dataclass(frozen=True)
 class Options:
-    """What `.using(...)` sets. `Counter.using` says what each means."""
+    """The options that `.using(...)` sets. The docstring of `Counter.using` explains each."""
 
     backward: bool = True
     loss: Function | None = None
@@ -35,9 +35,9 @@ class Options:
     name: str = "model"
     step: bool = False
     device: Device | Literal["cpu", "cuda"] | None = None
-    # PyTorch
+    # This option is for PyTorch alone.
     execute: Execute = "auto"
-    # JAX
+    # The options from here on are for JAX alone.
     argnums: int | tuple[int, ...] = 0
     variables: Mapping[str, object] | None = None
     mutable: bool | str | Collection[str] | object = None
@@ -73,7 +73,7 @@ class Options:
         return replace(self, **accepted)
 
     def given(self, names: Collection[str]) -> list[str]:
-        """Those of these options that are not at their default."""
+        """Return those of the named options that are not at their default."""
         defaults = Options()
         return [name for name in names if getattr(self, name) != getattr(defaults, name)]
 
@@ -90,7 +90,7 @@ def _sizes(example: str) -> Check:
 
 
 def _is_no_number(value: object) -> bool:
-    """Filters come in many types, and the library that reads one checks it."""
+    """Check a filter only loosely, since filters have many types and their library checks them."""
     return isinstance(value, bool) or not isinstance(value, int | float)
 
 
@@ -131,7 +131,7 @@ _CHECKS = {
 
 
 def setup_result(result: object) -> tuple[tuple[object, ...], dict[str, object]]:
-    """The arguments that a `setup` function returned."""
+    """Return the arguments that a `setup` function gave back, once they are checked."""
     match result:
         case (tuple() | list() as args, Mapping() as kwargs):
             return tuple(args), dict(kwargs)
@@ -149,7 +149,7 @@ def bad_loss(found: object) -> ArgumentError:
 
 
 def bound_method(model: object, method: str | Function | None) -> Function:
-    """What a count calls. A function gets the model as its first argument, as in Flax."""
+    """Return what a count calls. A function gets the model as its first argument, as in Flax."""
     if callable(method):
         return functools.partial(getattr(method, "__func__", method), model)
     bound: object = model if method is None else getattr(model, method, None)

@@ -6,7 +6,9 @@ import re
 
 
 def module_pattern(pattern: str) -> re.Pattern[str]:
-    """`*` stays within one segment of a path, and `**` stands for any number of segments."""
+    """Compile a pattern, in which `*` stays within a segment of a path and `**` spans
+    any number.
+    """
     *leading, last = pattern.split(".")
     parts = [r"(?:[^.]*\.)*" if part == "**" else _segment(part) + r"\." for part in leading]
     return re.compile("".join(parts) + _segment(last), re.DOTALL)

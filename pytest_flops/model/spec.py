@@ -45,7 +45,7 @@ class Spec:
         return -(-self.size * dtype_bits(self.dtype) // 8)
 
     def sized(self, dims: Mapping[str, int]) -> Spec:
-        """This spec with each named dim replaced by its size."""
+        """Return this spec with each named dim replaced by its size."""
         for dim in self.shape:
             if isinstance(dim, str) and dim not in dims:
                 raise ArgumentError(
@@ -85,7 +85,7 @@ def _dim(dim: object) -> int | str:
 
 
 def dtype_name(dtype: object) -> str:
-    """One spelling for PyTorch's, NumPy's, JAX's and Python's dtypes."""
+    """Return one spelling for a dtype of PyTorch, NumPy, JAX or Python."""
     if isinstance(dtype, type):
         name = _PYTHON_DTYPES.get(dtype, dtype.__name__)
     else:
@@ -95,12 +95,12 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-_text_of = functools.lru_cache(maxsize=256, typed=True)(str)  # NumPy is slow to spell a dtype
+_text_of = functools.lru_cache(maxsize=256, typed=True)(str)  # NumPy is slow to spell a dtype.
 
 
 @functools.cache
 def dtype_bits(name: str) -> int:
-    """The bits of one element. A name such as `float4_e2m1fn_x2` packs several values in it."""
+    """Return the bits of one element, which for `float4_e2m1fn_x2` holds several values."""
     if name.startswith("key"):
         return 64
     width, packed = re.search(r"[0-9]+", name), re.search(r"x([0-9])$", name)
@@ -108,7 +108,7 @@ def dtype_bits(name: str) -> int:
 
 
 def value_bits(name: str) -> int:
-    """The precision of one value, packed or not."""
+    """Return the bits of one value, even if several are packed into an element."""
     return dtype_bits(re.sub(r"x[0-9]$", "", name))
 
 

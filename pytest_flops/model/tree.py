@@ -15,7 +15,8 @@ from pytest_flops.model.peak import Peak
 from pytest_flops.model.quantities import Combination, quantity_of
 from pytest_flops.model.spec import Spec
 
-# Libraries that decide how a model's work is spelt. A baseline records those that it came from.
+# A new version of one of these libraries may run a model with other operations, so a baseline
+# records the versions that it was counted with.
 _LIBRARIES = frozenset(
     {"torch", "transformers", "diffusers", "peft", "timm", "torchvision"}
     | {"jax", "flax", "equinox", "haiku", "keras"}
@@ -28,8 +29,9 @@ class Uncounted(NamedTuple):
     op: str
     module: str
     reason: str
-    hidden: bool = True  # False for a framework's own operation that merely lacks a rule
-    target: str | None = None  # source text of what `register_cost` would take
+    hidden: bool = True  # This is False for a framework's own operation that merely lacks a rule.
+    # This is the source text of the target that `register_cost` would take.
+    target: str | None = None
 
     def __str__(self) -> str:
         return f"{self.op} in {module_label(self.module)}: {self.reason}"
@@ -40,20 +42,22 @@ class Node:
 
     def __init__(self, path: str, kind: str = "") -> None:
         self.path = path
-        self.kind = kind  # the name of its class
+        self.kind = kind  # The kind is the name of the module's class.
         self.children: list[Node] = []
-        self.shared: list[Node] = []  # children that live under another path
+        self.shared: list[Node] = []  # These children are listed under another path of the tree.
         self.calls = 0
         self.inputs: tuple[Spec, ...] = ()
         self.outputs: tuple[Spec, ...] = ()
-        self.records: dict[tuple[Operation, Phase], int] = {}  # each with its repeats
-        self.weights: dict[Hashable, Mapping[str, int]] = {}  # each weight's figures, by identity
-        # Figures by name, without and with the children. A missing one is 0.
+        # This says how often the module itself ran each operation, in each pass.
+        self.records: dict[tuple[Operation, Phase], int] = {}
+        # The key is a weight's identity, so that a weight which two modules share counts once.
+        self.weights: dict[Hashable, Mapping[str, int]] = {}
+        # `own` has the figures without the children, and `whole` with them. A missing figure is 0.
         self.own: dict[str, int] = {}
         self.whole: dict[str, int] = {}
 
     def hold(self, identity: Hashable, params: int, nbytes: int, is_trainable: bool = True) -> None:
-        """Record a weight. A buffer has 0 `params`, and a shard has the whole weight's."""
+        """Record a weight. A buffer has no `params`, and a shard has those of the whole weight."""
         self.weights[identity] = {
             "params": params,
             "trainable_params": params * is_trainable,
@@ -61,14 +65,14 @@ class Node:
         }
 
     def ops(self) -> dict[str, int]:
-        """Own FLOPs of both passes by operation, largest first."""
+        """Return the module's own FLOPs of both passes by operation, the largest first."""
         totals: Counter[str] = Counter()
         for (operation, _), repeats in self.records.items():
             totals[operation.name] += sum(operation.work) * repeats
         return dict((+totals).most_common())
 
     def walk(self) -> Iterator[Node]:
-        """This node and those below it, parents first."""
+        """Yield this node and those below it, parents first."""
         pending = [self]
         while pending:
             yield (node := pending.pop())
@@ -82,28 +86,33 @@ class Tree:
     framework: str
     device: Device | None = None  # The count was made for this named device.
     nodes: dict[str, Node] = field(default_factory=lambda: {"": Node("")})
-    # Other spellings of paths, with the segments that wrappers add: spelling -> path.
+    # A wrapper such as DDP adds a segment to paths. This maps each such spelling to the real path.
     aliases: dict[str, str] = field(default_factory=dict)
     has_backward: bool = False
     executed: bool = False
     reads_values: bool = False
     training: bool | None = None
-    steps: int = 0  # operations seen, a measure of how long counting takes
-    arguments: tuple[Spec, ...] = ()  # the arrays that the user passed as data
-    # The same with an optimizer's state among them, as format 1 baselines list them.
+    steps: int = 0  # The count saw this many operations, which tells how long counting takes.
+    arguments: tuple[Spec, ...] = ()  # The user passed these arrays as data.
+    # Baselines of format 1 list an optimizer's state among the arguments, and are compared with
+    # this.
     arguments_with_state: tuple[Spec, ...] | None = None
-    result: object = None  # the outputs as specs, nested as the model returned them
+    result: object = None  # These are the outputs as specs, nested as the model returned them.
     peak: Peak | None = None
     unmeasured_share: float = 0.0  # This share of `seconds` rests on no measurement.
     fits: bool | None = None  # This is None without a named device, or if the peak is unknown.
-    unknown: dict[str, str] = field(default_factory=dict)  # why, by a quantity's family
+    # This says why a quantity could not be counted, by the name of its family.
+    unknown: dict[str, str] = field(default_factory=dict)
     # These quantities are the whole mesh's and not one device's. Each has the reason and the fix.
     undivided: dict[str, str] = field(default_factory=dict)
     donated_bytes: int = 0  # The caller gave up arguments of this size to the step.
     uncounted: list[Uncounted] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # `count` warns, and a strict gate fails
-    remarks: list[str] = field(default_factory=list)  # assumptions and hints, which never fail
-    libraries: dict[str, str] = field(default_factory=dict)  # minor versions by name
+    # `count` warns of each note, and a strict gate fails on it.
+    notes: list[str] = field(default_factory=list)
+    # Remarks state assumptions and give hints. They never fail a test.
+    remarks: list[str] = field(default_factory=list)
+    # This has the minor version of each library that the model uses.
+    libraries: dict[str, str] = field(default_factory=dict)
     _listed: set[Uncounted] = field(default_factory=set, repr=False)
 
     @property
@@ -111,7 +120,7 @@ class Tree:
         return self.nodes[""]
 
     def node(self, path: str, kind: str = "") -> Node:
-        """The node at a path, made on first use together with its ancestors."""
+        """Return the node at a path. A missing one is made, together with its ancestors."""
         missing, above = [], path
         while above not in self.nodes:
             missing.append(above)
@@ -130,7 +139,7 @@ class Tree:
         return self.has_backward or not quantity.needs_backward
 
     def figure(self, node: Node, name: str, own: bool = False) -> int | None:
-        """A module's figure, or None if it cannot be known."""
+        """Return a module's figure, or None if it cannot be known."""
         if not self.is_known(name):
             return None
         if quantity_of(name).combination is Combination.PEAK:
@@ -138,7 +147,7 @@ class Tree:
         return (node.own if own else node.whole).get(name, 0)
 
     def parts(self, node: Node, name: str, own: bool = False) -> dict[str, int] | None:
-        """A split quantity's figures by part, without those that are 0."""
+        """Return a split quantity's figures by part, without those that are 0."""
         if not self.is_known(name):
             return None
         figures = sorted((node.own if own else node.whole).items())
@@ -184,7 +193,7 @@ def path_depth(path: str) -> int:
 
 
 def unnumbered(path: str) -> str:
-    """What the paths of repeated layers have in common."""
+    """Return a path with `*` for each number, which makes it the same for repeated layers."""
     return re.sub(r"[0-9]+", "*", path)
 
 

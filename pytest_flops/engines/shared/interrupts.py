@@ -31,14 +31,14 @@ class _Handler:
 
 
 def _current_handler() -> object:
-    """None outside the main thread, which alone is interrupted."""
+    """Return the handler of SIGINT, or None outside the main thread, which alone gets signals."""
     is_main = threading.current_thread() is threading.main_thread()
     return signal.getsignal(signal.SIGINT) if is_main else None
 
 
 @contextlib.contextmanager
 def uninterruptible() -> Iterator[None]:
-    """A Ctrl-C in this block takes effect when it ends, or in an `interruptible` block inside."""
+    """Delay a Ctrl-C until the block ends, or until an `interruptible` block starts inside it."""
     previous = _current_handler()
     if not callable(previous):
         yield
@@ -48,13 +48,14 @@ def uninterruptible() -> Iterator[None]:
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is handler:  # the block may have set one of its own
+        # The block may have set a handler of its own, which stays.
+        if signal.getsignal(signal.SIGINT) is handler:
             signal.signal(signal.SIGINT, previous)
         handler.hold(False)
 
 
 class interruptible:
-    """Inside `uninterruptible`, the part that runs the user's code and may take long."""
+    """Lets Ctrl-C through again inside `uninterruptible`, while the user's code runs."""
 
     def __enter__(self) -> None:
         self._held: list[_Handler] = []

@@ -9,13 +9,13 @@ from typing import Any
 
 from pytest_flops.common.loaded import loaded_types
 
-# What the normalization layers call the variables that no gradient ever updates.
+# Normalization layers give these names to the variables that no gradient ever updates.
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance")
 
 
 def own_variables(layer: Any) -> Iterator[tuple[Any, bool]]:
-    """Each with whether it is a parameter. A frozen weight is one, and a statistic is not."""
-    for variable in layer._trainable_variables:  # freezing a layer leaves them in this list
+    """Yield a layer's variables, each with whether it is a parameter rather than a statistic."""
+    for variable in layer._trainable_variables:  # Freezing a layer leaves its weights in this list.
         yield variable, True
     for variable in layer._non_trainable_variables:
         # Quantized weights, and those of a layer that was frozen when it was built, are here too.
@@ -24,7 +24,7 @@ def own_variables(layer: Any) -> Iterator[tuple[Any, bool]]:
 
 
 def named_layers(layer: Any) -> Iterator[tuple[str, Any]]:
-    """A layer's children, by the name that they were given, their attribute, or their class.
+    """Yield a layer's children, named by their given name, their attribute or else their class.
 
     Keras numbers unnamed layers across the process, so its names depend on the order of tests.
     """
@@ -48,7 +48,7 @@ def named_layers(layer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _automatic_stem(layer: Any) -> str | None:
-    """The part before the number, if the name is the class's own in snake case."""
+    """Return a layer's name without its number if Keras made it from the class, or else None."""
     stem = re.sub(r"_\d+$", "", layer.name)
     is_automatic = stem.replace("_", "") == type(layer).__name__.replace("_", "").lower()
     return stem if is_automatic else None

@@ -19,7 +19,7 @@ from pytest_flops.engines.shared.interrupts import interruptible, uninterruptibl
 
 # Patches are process-wide, so counts in different threads take turns.
 LOCK = threading.RLock()
-# Held by the one thread that lets others patch on top of its own patches.
+# This lock is held by the one thread that lets others patch on top of its own patches.
 _LENDER = threading.RLock()
 
 _Result = TypeVar("_Result")
@@ -41,7 +41,9 @@ class Patches(contextlib.ExitStack):
         self.set(owner, name, wrapped(getattr(owner, name), around))
 
     def intercept(self, target: object, around: Function) -> None:
-        """`wrap` a callable, or the one at a dotted path, wherever it has been imported to."""
+        """Wrap a callable, or the one at a dotted path, under every name that it was
+        imported as.
+        """
         function = resolve(target) if isinstance(target, str) else target
         if not callable(function):
             raise ArgumentError(
@@ -86,7 +88,7 @@ class Patches(contextlib.ExitStack):
         set_state((around, (original,), {}, vars(partial)))
 
     def _intercept_compiled(self, target: object, function: Function, around: Function) -> None:
-        """Compiled code cannot be changed, so the names that refer to it are."""
+        """Replace every name for a compiled function, since its code cannot be swapped."""
         names: list[tuple[object, str]] = [
             (module, name)
             for module in list(sys.modules.values())
@@ -110,7 +112,7 @@ class Patches(contextlib.ExitStack):
 
 
 def _only_for(instance: object, around: Function) -> Function:
-    """Narrows the interception of a method to its calls on one instance."""
+    """Return a handler that intercepts a method only when it is called on this instance."""
 
     def on_call(original: Function, /, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
@@ -141,13 +143,13 @@ def wrapped(original: Function, around: Callable[..., _Result]) -> Callable[...,
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[Patches]:
-    """Patches that neither another thread's count nor Ctrl-C can come between.
+    """Yield patches that neither another thread's count nor Ctrl-C can interrupt.
 
     Run the user's code under `interruptible()`, or under `shared()` if it is a `watch` block.
     """
     with uninterruptible():
         while not LOCK.acquire(timeout=0.1):
-            with interruptible():  # lets a Ctrl-C end the wait
+            with interruptible():  # This lets a Ctrl-C end the wait.
                 pass
         try:
             with Patches() as patches:
@@ -158,9 +160,9 @@ def exclusive() -> Iterator[Patches]:
 
 @contextlib.contextmanager
 def shared() -> Iterator[None]:
-    """Directly inside `exclusive`: Ctrl-C works, and other threads may count on top of its patches.
+    """Let Ctrl-C work, and other threads count on top of our patches, right inside `exclusive`.
 
-    The block's end waits for them, so that patches are taken off in the reverse order.
+    The block's end waits for those threads, so that patches are taken off in the reverse order.
     """
     with contextlib.ExitStack() as stack:
         if _LENDER.acquire(blocking=False):
@@ -173,7 +175,7 @@ def shared() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A count makes many small objects and little garbage, so collecting it only costs time."""
+    """Turn the garbage collector off. It would free tensors at arbitrary points of the step."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -184,7 +186,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> list[tuple[str, Any]]:
-    """The ways into a module that `cls` defines: `main`, and public methods that `base` lacks."""
+    """Return the entry points that `cls` defines: `main`, and public methods that `base` lacks."""
     return [
         (name, method)
         for name, method in vars(cls).items()

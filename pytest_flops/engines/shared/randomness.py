@@ -30,13 +30,13 @@ def seeded() -> Iterator[None]:
 
 
 def is_generator_class(cls: type) -> bool:
-    """Whether instances are random generators of Python, NumPy or PyTorch that have a state."""
+    """Return whether instances are random generators of Python, NumPy or PyTorch with a state."""
     generators = (random.Random, *loaded_types(*_WITH_STATE_METHODS, _WITH_BIT_GENERATOR))
     return issubclass(cls, generators) and not issubclass(cls, random.SystemRandom)
 
 
 def generator_restorer(generator: Any) -> Callable[[], object]:
-    """A function that rewinds a random generator to where it is now."""
+    """Return a function that rewinds a random generator to where it is now."""
     if isinstance(generator, random.Random):
         return functools.partial(generator.setstate, generator.getstate())
     if issubclass(type(generator), loaded_types(_WITH_BIT_GENERATOR)):

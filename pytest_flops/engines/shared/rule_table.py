@@ -9,7 +9,7 @@ _Rule = TypeVar("_Rule")
 
 
 def registrar(table: dict[str, _Rule]) -> Callable[[str], Callable[[_Rule], _Rule]]:
-    """A decorator factory that files a rule under each of the names in a string."""
+    """Return a decorator factory that files a rule under each of the names in a string."""
 
     def for_names(names: str) -> Callable[[_Rule], _Rule]:
         def register(function: _Rule) -> _Rule:

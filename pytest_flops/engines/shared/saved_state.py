@@ -23,7 +23,7 @@ _BLOCK = 4096
 _MOST_BYTES_CHECKED = 1 << 30
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     """How to tell that an object has changed, and how to put it back if that can be done."""
 
     has_changed: Callable[[], bool]
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     description: str = ""
 
 
-def copied_array(values: NDArray[generic]) -> Saved:
+def copied_array(values: NDArray[generic]) -> SavedState:
     before = values.copy()
 
     def has_changed() -> bool:
@@ -43,19 +43,19 @@ def copied_array(values: NDArray[generic]) -> Saved:
         values.flags.writeable = True
         values[...] = before
 
-    return Saved(has_changed, restore)
+    return SavedState(has_changed, restore)
 
 
-def checked_array(values: NDArray[generic]) -> Saved:
-    """For an array that is too large to copy."""
+def checked_array(values: NDArray[generic]) -> SavedState:
+    """Notice changes to an array that is too large to copy, without being able to undo them."""
     description = f"a NumPy array of shape {values.shape} that is too large to keep a copy of"
     return _fingerprinted(functools.partial(_checksum, values), description)
 
 
 def _checksum(values: NDArray[generic]) -> tuple[int, int]:
-    """Sums of blocks, which NumPy takes at the speed of memory. Of a huge array, some blocks."""
+    """Return a checksum of block sums, which NumPy takes quickly. A huge array is only sampled."""
     if not values.flags.forc and isinstance(values.base, sys.modules["numpy"].ndarray):
-        values = values.base  # flattening the view would copy it
+        values = values.base  # Flattening the view would copy it.
     data = values.ravel(order="K").view("uint8")
     whole = data.size - data.size % _BLOCK
     blocks = data[:whole].view("uint64").reshape(-1, _BLOCK // 8)
@@ -63,19 +63,19 @@ def _checksum(values: NDArray[generic]) -> tuple[int, int]:
     return zlib.crc32(sums.tobytes()), zlib.crc32(data[whole:].tobytes())
 
 
-def copied_buffer(buffer: bytearray | array.array[int]) -> Saved:
+def copied_buffer(buffer: bytearray | array.array[int]) -> SavedState:
     before = buffer[:]
     restore = functools.partial(buffer.__setitem__, slice(None), before)
-    return Saved(lambda: bytes(buffer) != bytes(before), restore)
+    return SavedState(lambda: bytes(buffer) != bytes(before), restore)
 
 
-def checked_iterator(iterator: Iterator[object]) -> Saved:
+def checked_iterator(iterator: Iterator[object]) -> SavedState:
     description = f"an iterator ({type(iterator).__name__}) that cannot be rewound"
     return _fingerprinted(functools.partial(_position, iterator), description)
 
 
 def _position(iterator: Iterator[object]) -> object:
-    """As much of an iterator's position as shows from outside."""
+    """Return as much of an iterator's position as shows from outside."""
     if isinstance(iterator, types.GeneratorType):
         variables = inspect.getgeneratorlocals(iterator).values()
         shown = [item if type(item) in nest.ATOMS else id(item) for item in variables]
@@ -85,6 +85,6 @@ def _position(iterator: Iterator[object]) -> object:
     return operator.length_hint(iterator)
 
 
-def _fingerprinted(fingerprint: Callable[[], object], description: str) -> Saved:
+def _fingerprinted(fingerprint: Callable[[], object], description: str) -> SavedState:
     before = fingerprint()
-    return Saved(lambda: fingerprint() != before, None, description)
+    return SavedState(lambda: fingerprint() != before, None, description)

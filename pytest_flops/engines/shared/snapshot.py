@@ -18,9 +18,9 @@ from pytest_flops.common import nest
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared import randomness, saved_state
 
-# How many items of data are followed under one attribute of a module.
+# This many items of data are followed under one attribute of a module.
 MOST_ITEMS = 10_000
-# How many bytes of NumPy arrays are copied in all. Changes to further arrays are only noticed.
+# This many bytes of NumPy arrays are copied in all. Changes to further arrays are only noticed.
 MOST_BYTES_COPIED = 1 << 26
 
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -32,8 +32,8 @@ class _Role(enum.Enum):
 
     IGNORED = enum.auto()
     SWAPPED = enum.auto()
-    IMMUTABLE = enum.auto()  # rebuilt, if one of its items is swapped
-    MODULE = enum.auto()  # anything callable
+    IMMUTABLE = enum.auto()  # Such a collection is rebuilt if one of its items is swapped.
+    MODULE = enum.auto()  # Anything callable counts as a module.
     DATA = enum.auto()
 
 
@@ -66,22 +66,22 @@ class Snapshot:
         self._items_left: float = 0
         self._bytes_left = MOST_BYTES_COPIED
         self._empty: list[Collection[object]] = []
-        # container, what it held, what it held after the swaps
+        # Each entry has a container, what it held at first, and what it held after the swaps.
         self._contents: list[tuple[Collection[object], list[object], list[object]]] = []
         self._classes: list[tuple[object, type]] = []
-        self._saved: list[saved_state.Saved] = []
+        self._saved: list[saved_state.SavedState] = []
         self._undo: list[Callable[[], object]] = []
-        self.notes: list[str] = []  # after `restore`: the changes that it could not undo
+        self.notes: list[str] = []  # `restore` lists here the changes that it could not undo.
 
     def __contains__(self, item: object) -> bool:
         return id(item) in self._seen
 
     def add(self, value: object) -> Any:
-        """Remember `value` and what it holds. Returns what to use in its place."""
+        """Remember `value` and what it holds, and return what to use in its place."""
         return self._add(value, MOST_ITEMS)
 
     def watcher(self, value: object) -> tuple[Any, Callable[[], bool]]:
-        """`add` for an argument, which is followed whole, and a test of whether it has changed."""
+        """Remember all of an argument. Return its replacement, and a test of whether it changed."""
         starts = len(self._empty), len(self._contents), len(self._saved)
         result = self._add(value, math.inf)
         empty, full = self._empty[starts[0] :], self._contents[starts[1] :]
@@ -129,7 +129,9 @@ class Snapshot:
             self._remember(self._data.popleft())
 
     def _visit(self, item: Any) -> object:
-        """What to use in place of `item`. What it holds is remembered later."""
+        """Return what to use in place of `item`, and queue it so that its contents are
+        remembered.
+        """
         cls = type(item)
         if cls in _PLAIN_CONTAINERS and not item:
             self._empty.append(item)
@@ -148,7 +150,7 @@ class Snapshot:
         return item
 
     def _visit_all(self, items: list[object]) -> list[object]:
-        """The same list, unless something in it is swapped."""
+        """Visit each item. Return the same list, unless something in it is swapped."""
         classes = set(map(type, items)) - nest.ATOMS
         if len(items) > self._items_left:
             classes = set(filter(self._is_always_followed, classes))
@@ -157,7 +159,8 @@ class Snapshot:
         if not classes:
             return items
         now = []
-        for item in items:  # a comprehension would add a frame to each level of nested tuples
+        # A comprehension would add a stack frame for each level of nested tuples.
+        for item in items:
             now.append(self._visit(item) if type(item) in classes else item)
         return items if _same(items, now) else now
 
@@ -181,7 +184,9 @@ class Snapshot:
         return self._roles[cls]
 
     def _saver_of(self, cls: type) -> Callable[[Any], None] | None:
-        """What remembers the state that instances keep outside their attributes."""
+        """Return the method that remembers the state which instances keep outside their
+        attributes.
+        """
         saver: Callable[[Any], None] | None = None
         if issubclass(cls, _CONTAINERS):
             saver = self._remember_contents
@@ -200,7 +205,9 @@ class Snapshot:
         return saver
 
     def _remember_module(self, module: object) -> None:
-        """Each attribute gets an allowance of its own, so that data cannot crowd out state."""
+        """Remember a module. Each attribute has its own limit, so a data set cannot use
+        it all up.
+        """
         cls = type(module)
         self._classes.append((module, cls))
         if hasattr(cls, "__slots__"):
@@ -217,7 +224,8 @@ class Snapshot:
         now = before.copy()
         self._contents.append((attributes, before, now))
         for index, (name, value) in enumerate(list(attributes.items()), len(attributes)):
-            if type(value) in _PLAIN_CONTAINERS and not value:  # most of a PyTorch module's
+            # Most attributes of a PyTorch module are empty tables of hooks.
+            if type(value) in _PLAIN_CONTAINERS and not value:
                 self._empty.append(value)
             elif type(value) not in nest.ATOMS:
                 self._items_left = MOST_ITEMS
@@ -281,7 +289,7 @@ def _set_slots(item: object, values: dict[str, object]) -> None:
 
 
 def _read(container: Collection[object]) -> list[object]:
-    """A container's contents; a dict's keys come first, then its values."""
+    """Return a container's contents as a list. A dict's keys come first, and then its values."""
     if type(container) is dict:
         return [*container, *container.values()]
     if isinstance(container, dict):
@@ -291,7 +299,7 @@ def _read(container: Collection[object]) -> list[object]:
 
 
 def _fill(container: Collection[object], contents: list[object]) -> None:
-    # The base class's methods: subclasses refuse changes, or act on them.
+    # A subclass may refuse changes or act on them, so the base class's methods are used.
     base = _base_of(container)
     base.clear(container)
     if isinstance(container, dict):

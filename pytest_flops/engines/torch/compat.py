@@ -26,7 +26,7 @@ from pytest_flops.common import nest
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 
-_C: Any = torch._C  # its stubs lack most of these names
+_C: Any = torch._C  # The stubs of `torch._C` lack most of the names that are used here.
 _Function = Callable[..., object]
 
 DYNAMO = "torch._dynamo"
@@ -39,7 +39,7 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 TENSOR_DATA = _C.TensorBase.data
 TENSOR_IS_CUDA = _C.TensorBase.is_cuda
 PARSE_MOVE = _C._nn._parse_to
-# The true address, whatever a count has patched.
+# This gives a storage's true address, even while a count has patched `data_ptr`.
 address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 has_cuda = functools.cache(torch.cuda.is_available)
@@ -49,8 +49,10 @@ PARAMETER_FLAG = "_is_param"
 
 
 def back_with_blank_memory(wrapper: torch.Tensor, nbytes: int) -> None:
-    """After `refuse_data_pointer`, C++'s `const_data_ptr` still gives null. This gives it pages
-    to read, which cost nothing until then."""
+    """Give a weightless tensor untouched memory, which costs nothing until it is read.
+
+    `refuse_data_pointer` does not stop C++ from calling `const_data_ptr`, which would give null.
+    """
     with _C._DisableTorchDispatch(), torch.no_grad():
         memory = torch.UntypedStorage(nbytes, device=wrapper.device)
         wrapper.set_(memory, 0, wrapper.shape, wrapper.stride())
@@ -70,7 +72,7 @@ def is_view_of_trained(tensor: torch.Tensor) -> bool:
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
-    """Really, whatever a count makes it say."""
+    """Return whether a tensor is on a real GPU. An emulated one changes `is_cuda`, but not this."""
     return bool(_C._dispatch_keys(tensor).has(DispatchKey.CUDA))
 
 
@@ -99,7 +101,7 @@ def _flattened(tensor: Any) -> tuple[dict[str, object], object] | None:
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
-    """The parts of a sparse tensor, or of a subclass that wraps others. None for a plain one."""
+    """Return the parts of a sparse tensor or of a wrapper subclass, and None for a plain tensor."""
     if type(tensor) not in _WRAP_NOTHING and (flat := _flattened(tensor)):
         return [part for part in flat[0].values() if isinstance(part, torch.Tensor)]
     return _sparse_parts(tensor) if tensor.layout in _SPARSE else None
@@ -108,7 +110,7 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
 def with_inner_tensors(
     tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor | None:
-    """A copy of a subclass that wraps other tensors, around their conversions."""
+    """Return a copy of a wrapper subclass whose inner tensors have been converted."""
     flat = _flattened(tensor)
     if flat is None:
         return None
@@ -131,12 +133,14 @@ def has_dtensors(value: object) -> bool:
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, outside autograd. Any other tensor is all here."""
+    """Return this rank's part of a DTensor, outside autograd. Any other tensor is returned as it
+    is.
+    """
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def fsdp_state_classes() -> tuple[type, ...]:
-    """Their instances are part of a model, though they are no modules."""
+    """Return FSDP's classes that hold a model's weights, although they are no modules."""
     return loaded_types(
         f"{_FSDP}._fsdp_state:FSDPState",
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup",
@@ -148,14 +152,14 @@ def fsdp_state_classes() -> tuple[type, ...]:
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode without the guard against `torch.compile`, which is off during a count."""
+    """A dispatch mode without PyTorch's guard against Dynamo, which would import Dynamo."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __init_subclass__(cls) -> None:
-        """Keeps older versions from adding that guard, which costs more than our handler."""
+        """Keep older versions from adding that guard, which costs more than our own handler."""
 
 
 modes_paused: Callable[[], contextlib.AbstractContextManager[object]]
@@ -176,7 +180,7 @@ def enable_autocast(cast: torch.autocast, is_enabled: bool) -> None:
 
 
 def wrap_input_casts(patches: Patches, around: _Function) -> None:
-    """The casts of `custom_fwd` will go through `around(original, value, device_type, dtype)`."""
+    """Send the casts of `custom_fwd` to `around(original, value, device_type, dtype)`."""
     patches.wrap(torch.amp.autocast_mode, "_cast", around)
 
 
@@ -184,17 +188,17 @@ _SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorch
 
 
 def is_selective_checkpoint() -> bool:
-    """Whether a selective checkpoint decides which of the running operators' results to keep."""
+    """Return whether a selective checkpoint now decides which operators' results are kept."""
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     return any(isinstance(mode, _SELECTIVE_MODES) for mode in modes)
 
 
 def wrap_checkpoint_policies(patches: Patches, bind: Callable[[_Function], _Function]) -> None:
-    """Selective checkpoints will ask `bind(policy)` what to save."""
+    """Make selective checkpoints ask `bind(policy)` what to save."""
 
     def around(original: _Function, mode: Any, /, *args: object, **kwargs: object) -> None:
         original(mode, *args, **kwargs)
-        if hasattr(mode, "policy_fn"):  # newer versions ask only in the forward pass
+        if hasattr(mode, "policy_fn"):  # Newer versions have a policy only in the forward pass.
             mode.policy_fn = bind(mode.policy_fn)
 
     for cls in _SELECTIVE_MODES:
@@ -206,7 +210,7 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def is_dispatched(op: OpOverload) -> bool:
-    """False for TorchScript's own overloads, such as the sum of two ints."""
+    """Return False for TorchScript's own overloads, such as the sum of two ints."""
     return bool(_C._dispatch_has_kernel(op.name()))
 
 
@@ -285,18 +289,19 @@ def linear_cross_entropy_operators() -> list[OpOverload]:
 
 
 def loaded(module: str, name: str) -> Any:
-    """An attribute of a module that has been imported, or None."""
+    """Return an attribute of a module if that has been imported, and None otherwise."""
     return getattr(sys.modules.get(module), name, None)
 
 
 # Autograd
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
-graph_task: Callable[[], int] = _C._current_graph_task_id  # -1 outside a backward pass
+# This gives the id of the running backward pass, and -1 outside one.
+graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], AutogradNode | None] = _C._current_autograd_node
 ACCUMULATE_GRAD: type = _C._functions.AccumulateGrad
 PYTHON_NODE: type = _C._FunctionBase
-SHALLOW_GRAPH = 5000  # nodes, which the C stack can free recursively
+SHALLOW_GRAPH = 5000  # PyTorch can free a chain of this many nodes without overflowing the C stack.
 sequence_number: Callable[[AutogradNode], int] = operator.methodcaller("_sequence_nr")
 
 
@@ -306,7 +311,7 @@ def accumulated_leaf(node: Any) -> torch.Tensor:
 
 
 def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
-    """Whether the graph of `roots` has a node that was made before this sequence number."""
+    """Return whether the graph of `roots` has a node that was made before this sequence number."""
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
@@ -323,8 +328,11 @@ def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
 
 
 def free_without_recursion(node: AutogradNode) -> None:
-    """PyTorch frees the nodes that Python has seen recursively, so a long loop's graph overflows
-    the C stack. Python frees nested containers within a bounded depth, so one holds the edges."""
+    """Keep a long chain of nodes from overflowing the C stack when it is freed.
+
+    PyTorch frees the nodes that Python has seen recursively. Python frees nested containers within
+    a bounded depth, so the node's edges are put in one.
+    """
     keep_alive_with(node, "pytest_flops", node.next_functions)
 
 
@@ -352,7 +360,7 @@ def is_accumulating() -> bool:
 
 
 def running_function() -> type | None:
-    """The autograd Function whose backward is running."""
+    """Return the autograd Function whose backward is running."""
     return getattr(running_node(), "_forward_cls", None)
 
 
@@ -362,7 +370,7 @@ def is_embedding_gradient() -> bool:
 
 
 def gradient_node(tensor: torch.Tensor) -> AutogradNode | None:
-    """The node that receives a tensor's gradient. Works below autograd too."""
+    """Return the node that receives a tensor's gradient, even from below autograd."""
     if tensor.grad_fn is not None:
         return tensor.grad_fn
     with (
@@ -387,10 +395,11 @@ class _Probe(torch.autograd.Function):
 
 
 def is_wanted(node: AutogradNode) -> bool:
-    """Whether the running backward pass computes a gradient for this node."""
+    """Return whether the running backward pass computes a gradient for this node."""
     try:
         return bool(_C._will_engine_execute_node(node))
-    except RuntimeError:  # raised for exactly the leaves that autograd.grad was asked for
+    # PyTorch raises this for exactly the leaves that `autograd.grad` was asked for.
+    except RuntimeError:
         return True
 
 
@@ -401,7 +410,7 @@ RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 
 
 def wrap_backward_passes(patches: Patches, around: _Function) -> None:
-    """`backward` and `grad` will go through `around(original, roots, gradients, ...)`."""
+    """Send `backward` and `grad` to `around(original, roots, gradients, ...)`."""
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
 
@@ -413,7 +422,7 @@ def child_names(module: torch.nn.Module) -> Container[str]:
 
 
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    """Unlike `named_children`, with repeats."""
+    """Return a module's children by name. `named_children` would skip one that is there twice."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -426,12 +435,12 @@ def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def state_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Where a module keeps its tensors by name. A scripted one's are views of C++ tables."""
+    """Return the tables of a module's tensors. A scripted module's are views of C++ tables."""
     return [module._parameters, module._buffers]
 
 
 def graph_constants(module: Any) -> list[torch.Tensor]:
-    """The tensors that freezing has built into a scripted module."""
+    """Return the tensors that freezing has built into a scripted module."""
     graphs = (module._c._get_method(name).graph for name in module._c._method_names())
     nodes = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
     values = (node.output().toIValue() for node in nodes)
@@ -439,10 +448,10 @@ def graph_constants(module: Any) -> list[torch.Tensor]:
 
 
 def node_kinds(script: Any) -> Iterator[str]:
-    """Of every node of a scripted method or function, and of those that it calls."""
+    """Yield the kind of every node of a scripted method or function, and of those that it calls."""
     try:
         graph = script.inlined_graph
-    except RuntimeError:  # a method of a C++ class has no graph
+    except RuntimeError:  # A method of a C++ class has no graph.
         return
     pending = list(graph.nodes())
     while pending:
@@ -452,7 +461,9 @@ def node_kinds(script: Any) -> Iterator[str]:
 
 
 def unpacked(packed: Any) -> object:
-    """The weights and biases inside a quantized module's packed object, as they are stored."""
+    """Return the weights and biases inside a quantized module's packed object, as they
+    are stored.
+    """
     registered_as = packed._type().qualified_name().removeprefix("__torch__.torch.classes.")
     if registered_as == "quantized.EmbeddingPackedParamsBase":
         return torch.ops.quantized.embedding_bag_unpack(packed)
@@ -462,7 +473,8 @@ def unpacked(packed: Any) -> object:
     if packed._has_method("unpack"):
         return packed.unpack()
     state = packed.__getstate__()[0] if packed._has_method("__getstate__") else None
-    # A recurrent cell's holds packed layers, and repeats their biases.
+    # The state of a recurrent cell holds packed layers. It also repeats their biases, which are
+    # skipped.
     return list(map(unpacked, nest.leaves(state, torch.ScriptObject))) or state
 
 
@@ -474,7 +486,9 @@ def higher_order(module: str, name: str) -> Any:
 
 
 def allow_eager_associative_scan(patches: Patches) -> None:
-    """Older versions have it call itself until it is being compiled, which a count prevents."""
+    """Stop `associative_scan` from calling itself for ever. Older versions do until it
+    is compiled.
+    """
     module = importlib.import_module("torch._higher_order_ops.associative_scan")
 
     @contextlib.contextmanager
@@ -488,13 +502,15 @@ def allow_eager_associative_scan(patches: Patches) -> None:
 
 
 def flex_attention_statistics() -> int:
-    """How many tensors `flex_attention` returns beside its output. Newer versions add maxima."""
+    """Return how many tensors `flex_attention` gives beside its output. Newer versions
+    add maxima.
+    """
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     return 2 if hasattr(flex, "AuxRequest") else 1
 
 
 def allow_flex_attention_anywhere(patches: Patches) -> None:
-    """PyTorch refuses its gradients on a CPU, and warns when it is not compiled."""
+    """Let `flex_attention` run uncompiled and with gradients on a CPU, which PyTorch refuses."""
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     patches.set(flex, "_validate_device", lambda *tensors: None)
     patches.set(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)

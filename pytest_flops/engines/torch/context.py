@@ -1,4 +1,4 @@
-"""What every interceptor is given."""
+"""The parts of a count that every patch and handler is given."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pytest_flops.engines.torch.settings import Settings
 
 @dataclass(frozen=True)
 class Context:
-    """The lower layers of one pass over a model."""
+    """The settings, the recording and the values of one pass over a model."""
 
     settings: Settings
     rules: Rules
@@ -28,5 +28,5 @@ class Context:
     stand_ins: StandIns
     journal: Journal
     substitutes: Substitutes
-    planner: Planner | None  # None if everything really runs
+    planner: Planner | None  # There is no planner if everything really runs.
     sampler: Sampler | None

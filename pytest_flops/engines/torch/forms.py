@@ -27,7 +27,7 @@ class Form:
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    deferred: bool  # the values need no weights, and were skipped only for their size or cost
+    deferred: bool  # The values need no weights, and were skipped only for their size or cost.
 
     @classmethod
     def of(
@@ -49,19 +49,21 @@ class Form:
 
     @property
     def nbytes(self) -> int:
-        """Of the smallest storage that holds it."""
+        """This is the size of the smallest storage that holds a tensor of this form."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
         return (last + 1) * self.dtype.itemsize
 
     def on(self, device: torch.device | str) -> torch.Tensor:
-        """An uninitialised plain tensor of this form."""
+        """Return an uninitialised plain tensor of this form."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
 
 
 def real_device(device: torch.device) -> torch.device:
-    """Where a weightless tensor says that it is. Autograd refuses a device that is not there."""
+    """Return the device that a weightless tensor reports. Autograd refuses one that is
+    not there.
+    """
     is_absent = device.type == "meta" or (device.type == "cuda" and not compat.has_cuda())
     return CPU if is_absent else device
 
@@ -71,18 +73,18 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold a sharded, sparse or otherwise wrapped tensor's data."""
+    """Return the plain tensors that hold a sharded, sparse or otherwise wrapped tensor's data."""
     parts = compat.inner_tensors(tensor)
     return [tensor] if parts is None else [leaf for part in parts for leaf in stored_tensors(part)]
 
 
 def bytes_of(tensor: torch.Tensor) -> int:
-    """As it is stored on this device."""
+    """Return the bytes that a tensor takes on this device."""
     return sum(part.numel() * part.element_size() for part in stored_tensors(tensor))
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
-    if tensor.is_nested:  # ragged, so only the number of sequences has a meaning
+    if tensor.is_nested:  # Its sequences differ in length, so only their number has a meaning.
         return _interned_spec((tensor.size(0),), tensor.dtype)
     return _interned_spec(tensor.shape, tensor.dtype)
 

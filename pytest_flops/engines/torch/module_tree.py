@@ -26,11 +26,12 @@ class ModuleTree:
         self._storages = storages
         self._catalogue = Catalogue()
         self.nodes: dict[int, Node] = {}
-        self.modules: list[torch.nn.Module] = []  # those with a node
+        self.modules: list[torch.nn.Module] = []  # These modules have a node.
         self.is_built = True
         self._roots: list[tuple[torch.nn.Module, str]] = []
         self._unlisted: set[int] = set()
-        self._held: list[object] = []  # so that no identity is used again
+        # Weights are known by their ids, so they are kept alive here and no id is used again.
+        self._held: list[object] = []
         self._lazy: list[tuple[Node, torch.nn.Module]] = []
 
     def add(self, root: torch.nn.Module, path: str) -> None:
@@ -56,7 +57,7 @@ class ModuleTree:
                 pending.append((child, join_path(path, name) if name else path, spelt, node))
 
     def read_again(self) -> None:
-        """After a call that has built the modules."""
+        """Read the modules and their weights anew, after a first call has built them."""
         for node in self.nodes.values():
             node.weights.clear()
             node.shared.clear()
@@ -65,10 +66,10 @@ class ModuleTree:
         self.modules.clear()
         for root, path in roots:
             self.add(root, path)
-        self.is_built = True  # as far as they ever will be: a layer may have no use
+        self.is_built = True  # A layer that is still not built is unused, and never will be.
 
     def add_unlisted(self, root: torch.nn.Module) -> list[torch.nn.Module]:
-        """A module that a plain function calls: its weights are the function's."""
+        """Charge the weights of a module that a plain function calls to that function."""
         found, pending = [], [root]
         while pending:
             module = pending.pop()
@@ -95,7 +96,7 @@ class ModuleTree:
             node.hold(_identity(weight), params, bytes_of(tensor), tensor.requires_grad)
 
     def record_lazy_weights(self) -> None:
-        """After the call, when lazy modules have made theirs."""
+        """Record the weights that lazy modules have made during the call."""
         lazy, self._lazy = self._lazy, []
         for node, module in lazy:
             if self.nodes.get(id(module)) is node:
@@ -108,7 +109,7 @@ def _identity(weight: Weight) -> Hashable:
 
 
 def modules_in(holder: object) -> dict[str, torch.nn.Module]:
-    """The modules of an object such as a pipeline, by path."""
+    """Return the modules of an object such as a pipeline, by path."""
     return dict(_modules_in(holder, "", _HOLDER_DEPTH))
 
 

@@ -110,7 +110,9 @@ class Step:
 
     @contextlib.contextmanager
     def _aside(self, hidden: bool) -> Iterator[None]:
-        """For `setup` and `loss`: as weightless as the model, but no part of its work."""
+        """Run `setup` or `loss` without values, like the model, but leave its work out of the
+        count.
+        """
         with self._meters.ownership.changed(muted=True, hidden=hidden, aside=True):
             yield
 
@@ -121,7 +123,7 @@ class Step:
             with torch.no_grad():
                 result = setup_result(self._options.setup(self._model, *args, **kwargs))
             result = nest.mapped(functools.partial(self._substitutes.argument, ""), result, Spec)
-            self._substitutes.change_checks.clear()  # changing the arguments is what setup is for
+            self._substitutes.change_checks.clear()  # `setup` is meant to change the arguments.
             if self._options.input_grads:
                 result = nest.mapped(_asking_for_gradient, result, torch.Tensor)
         self._meters.storages.allocations.reveal_as_inputs()
@@ -165,7 +167,9 @@ class Step:
             )
 
     def _backward(self, held: list[object], first_node: int) -> None:
-        """`held` has the only reference to the output. The loss and the seeds are added to it."""
+        """Run the backward pass from the output in `held`, and add the loss and the
+        seeds to that.
+        """
         __tracebackhide__ = True
         meters = self._meters
         if self._options.loss is not None:
@@ -177,7 +181,7 @@ class Step:
             return
         with meters.ownership.changed(muted=True):
             seeds = list(map(self._seed, roots))
-        # The graph may reach back into one that the user built and still needs.
+        # The graph may reach back into one that the user built and still needs, which must survive.
         retain = compat.reaches_node_before(roots, first_node)
         with note_backward_failure(), meters.ownership.changed(gradient_phase=Phase.BACKWARD):
             torch.autograd.backward(roots, seeds, retain_graph=retain)
@@ -199,7 +203,7 @@ class Step:
     def _seed(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._settings.executes or not is_plain(tensor) or compat.inner_tensors(tensor):
             return _ones_like(tensor)
-        with compat.modes_paused():  # laid out as `ones_like` would
+        with compat.modes_paused():  # The seed gets the layout that `ones_like` would give it.
             form = Form.of(torch.empty_like(Form.of(tensor).on("meta")), tensor.device)
         return self._context.values.make(form)
 
@@ -220,7 +224,7 @@ def drops_graph(model: object, settings: Settings) -> bool:
 
 
 def _roots(model: object, arguments: list[tuple[int | str, object]]) -> dict[str, torch.nn.Module]:
-    """The modules that get rows, by path. A function's are those that it is given."""
+    """Return the modules that get rows, by path. For a function, they are its module arguments."""
     if held := modules_in(getattr(model, "__self__", model)):
         return held
     given = [(key, item) for key, item in arguments if isinstance(item, torch.nn.Module)]
@@ -236,10 +240,11 @@ def _asking_for_gradient(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_specs(output: object) -> object:
-    """So that a report keeps no tensor alive."""
+    """Return the output with a spec for each tensor, so that a report keeps no tensor alive."""
     try:
         return nest.mapped(spec_of, output, torch.Tensor, nest.is_data)
-    except (TypeError, AttributeError, RuntimeError, ValueError, copy.Error):  # it cannot be copied
+    # The output cannot be copied.
+    except (TypeError, AttributeError, RuntimeError, ValueError, copy.Error):
         return list(specs_in(output))
 
 
@@ -256,6 +261,7 @@ def _differentiable(output: object) -> list[torch.Tensor]:
 
 
 def _ones_like(tensor: torch.Tensor) -> torch.Tensor:
-    if "sparse" in str(tensor.layout):  # which has no ones_like; any values will do
+    # Sparse tensors have no `ones_like`, and any values will do.
+    if "sparse" in str(tensor.layout):
         return tensor.detach().clone()
     return torch.ones_like(tensor)

@@ -20,7 +20,7 @@ from pytest_flops.model.tree import Tree
 
 @contextlib.contextmanager
 def watch(model: object, options: Options) -> Iterator[Tree]:
-    """The tree is complete once the block ends."""
+    """Count the code in a block. The tree is complete once the block ends."""
     if activity.is_counting():
         raise FlopsError("watch cannot start inside another watch or count. End that one first.")
     roots, device = modules_in(model), attempts.device_of(model)
@@ -48,7 +48,7 @@ def watch(model: object, options: Options) -> Iterator[Tree]:
 
 
 def _needs_stand_ins(roots: Iterable[torch.nn.Module], options: Options) -> bool:
-    """FSDP refuses to run on the meta device, and no model can read a value there."""
+    """Return whether a meta model must be made weightless, for FSDP or to sample its values."""
     modules = [module for root in roots for module in root.modules()]
     if not any(weight.is_meta for one in modules for weight in compat.own_parameters(one)):
         return False
@@ -64,7 +64,7 @@ def _as_it_runs(run: Run) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _from_shapes(run: Run, roots: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """The block is counted as a step would be, except that it cannot be started again."""
+    """Count the block as a step would be counted, except that it cannot be started again."""
     with attempts.isolated(run):
         for root in roots:
             run.context.substitutes.adopt(root, run.modules.modules)

@@ -67,7 +67,9 @@ def _sparse_gradient(
     indices: torch.Tensor,
     stored: torch.Tensor,
 ) -> Outcome:
-    """The gradient of a sparse embedding goes straight to its weight, so a dense one will do."""
+    """Give a sparse embedding a dense gradient, which will do since it goes straight to
+    the weight.
+    """
     form = values.form_of(stored)
     if form is None or not compat.is_embedding_gradient():
         return (sparse_dims, dense_dims, shape, indices, stored), None

@@ -25,12 +25,14 @@ from pytest_flops.model.operation import Operation, Work
 
 _CHEAP_ELEMENTS = 1 << 20
 _MOST_PLANS = 10_000
-_ALWAYS_AFFORDABLE = 1 << 16  # bytes of a result that is made even when the total is used up
+# A result of up to this many bytes is really computed even when the total limit is used up.
+_ALWAYS_AFFORDABLE = 1 << 16
 _AS_THEY_ARE = frozenset(
     {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
-# These take only a shape, dtype or device from their operand, so their values can be known. The
-# number is the share of the size limit up to which they are: dropout's masks are not worth making.
+# These operators take only a shape, dtype or device from their operand, so their values can be
+# known. They really run if their result is at most the size limit divided by the number here. The
+# divisor is large for random and empty tensors, since dropout's masks are not worth making.
 FACTORIES = {
     **dict.fromkeys(("zeros_like", "ones_like", "full_like"), 8),
     **dict.fromkeys(("new_zeros", "new_ones", "new_full"), 8),
@@ -41,14 +43,14 @@ FACTORIES = {
 
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """In a result: the tensor operand at this position."""
+    """The part of a planned result that is the tensor operand at this position."""
 
     position: int
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """In a result: a new tensor, with memory of its own or a view of the operand at `base`."""
+    """The part of a planned result that is a new tensor, or a view of the operand at `base`."""
 
     form: Form
     nbytes: int
@@ -57,15 +59,17 @@ class Output:
 
 @dataclass(slots=True)
 class Plan:
-    """What to do with every call of one signature."""
+    """The decision for every call of an operator with the same shapes and arguments."""
 
-    result: object = None  # Outputs, Operands and plain values, nested as the operator's result
-    operation: Operation | None = None  # None if the rule must see each call
+    # This has Outputs, Operands and plain values, nested as the operator's result is.
+    result: object = None
+    operation: Operation | None = None  # This is None if the operator's rule must see each call.
     written: tuple[tuple[int, Form], ...] = ()
-    view: Form | None = None  # set if the result is just one view of the first operand
+    view: Form | None = None  # This is set if the result is just one view of the first operand.
     output: Output | None = None  # This is set if the call only reads, and makes one new tensor.
     runs: bool = False
-    is_steady: bool = False  # the first run's `operation` holds for the others
+    # The call really runs, and the `operation` of its first run holds for the others.
+    is_steady: bool = False
     needs_values: bool = False
     deferred: bool = False
 
@@ -96,7 +100,7 @@ class Planner:
 
     @contextlib.contextmanager
     def frugal(self) -> Iterator[None]:
-        """For a block whose tensors nobody can read or keep, so that none need be real."""
+        """Compute nothing in a block whose tensors nobody can read or keep."""
         before, self._is_frugal = self._is_frugal, True
         try:
             yield
@@ -106,7 +110,7 @@ class Planner:
     def plan(
         self, operator: Operator, args: Sequence[object], kwargs: dict[str, object]
     ) -> tuple[Plan, list[torch.Tensor]]:
-        """The plan for a call, and its tensor operands."""
+        """Return the plan for a call, and its tensor operands."""
         tensors: list[torch.Tensor] = []
         real, limits = self._storages.real, self._limits
         is_full = real.bytes_alive >= limits.together or real.bytes_ever >= limits.ever
@@ -136,7 +140,7 @@ class Planner:
             elif type(item) in _AS_THEY_ARE:
                 key.append(item)
             elif type(item) is list or type(item) is tuple:
-                if _AS_THEY_ARE.issuperset(map(type, item)):  # a shape
+                if _AS_THEY_ARE.issuperset(map(type, item)):  # The list is a shape.
                     key.append(tuple(item))
                 else:
                     key.append((list, len(item)))
@@ -144,13 +148,15 @@ class Planner:
             elif isinstance(item, torch.Tensor):
                 key.append((type(item), item.is_meta, self.unknown(item) or _describe_real(item)))
                 tensors.append(item)
-            else:  # 1, 1.0 and True are equal, but promote differently
+            # The type is part of the key, since 1, 1.0 and True are equal but promote differently.
+            else:
                 key.append((type(item), item) if type(item) in nest.ATOMS else type(item))
 
     def unknown(self, tensor: torch.Tensor) -> Form | None:
         form = self._values.form_of(tensor)
         if form is None and isinstance(tensor, torch.nn.Parameter) and is_plain(tensor):
-            # A weight that the count could not reach to replace.
+            # The count could not reach this weight to replace it, and treats it as weightless
+            # anyway.
             return None if is_lazy(tensor) else Form.of(tensor)
         return form
 
@@ -166,7 +172,8 @@ class Planner:
         if operator.is_view and tensors and not any(map(is_abstract, tensors)):
             is_weight = isinstance(tensors[0], torch.nn.Parameter) and unknown
             if not is_weight:
-                return RUN  # a view of a stale tensor is stale by its storage
+                # Even a view of a stale tensor can be real, since it shares the stale storage.
+                return RUN
         bound = shapes.size_bound(args) * shapes.size_bound(kwargs.values())
         most = 1 if self._is_frugal else min(_CHEAP_ELEMENTS, limit // 16)
         is_cheap = operator.is_builtin and bound <= most and not operator.needs_accelerator
@@ -180,7 +187,8 @@ class Planner:
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
             if unknown:
                 raise
-            return RUN  # the real kernel may accept it, and its error is the familiar one
+            # The real kernel may accept the call, and otherwise its error is the familiar one.
+            return RUN
         knowledge = NoKnowledge()
         call = operator.call(*_with_twins(args, kwargs, twins), result, knowledge)
         cost = operator.rule and operator.rule(call)
@@ -193,7 +201,7 @@ class Planner:
         return plan
 
     def real_arguments(self, operator: Operator, args: Sequence[object]) -> Sequence[object]:
-        """A factory's arguments, with a plain tensor in place of a weightless one."""
+        """Return a factory's arguments, with a plain tensor in place of a weightless one."""
         like = args[0] if operator.name in FACTORIES else None
         form = self.unknown(like) if isinstance(like, torch.Tensor) else None
         if form is None:
@@ -211,7 +219,7 @@ def _depends_on_signature_alone(operator: Operator, tensors: list[torch.Tensor])
 def _with_twins(
     args: Sequence[object], kwargs: dict[str, object], twins: list[torch.Tensor]
 ) -> tuple[Sequence[object], dict[str, object]]:
-    """Rules may compute with these, which a weightless tensor refuses."""
+    """Return the arguments with meta tensors, since a rule may compute with them."""
     remaining = iter(twins)
 
     def twin(item: object) -> object:
@@ -268,7 +276,7 @@ def _storage_id(tensor: torch.Tensor) -> int:
 def _is_worth_running(
     operator: Operator, has_unknown: bool, result: object, cost: object, limit: int
 ) -> bool:
-    """Real results are kept real if they are cheap: they may be read, or cached for later."""
+    """Return whether to compute a result. A cheap one is, since the model may read or cache it."""
     size = max((tensor.nbytes for tensor in tensors_in(result)), default=0)
     if has_unknown:
         share = FACTORIES.get(operator.name)
@@ -287,5 +295,5 @@ def _describe_real(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _device_of(tensors: list[torch.Tensor]) -> torch.device:
-    """Scalars and indices on the CPU may meet tensors on an accelerator."""
+    """Return the device of a result. Scalars and indices on the CPU do not decide it."""
     return next((t.device for t in tensors if t.device.type not in ("cpu", "meta")), CPU)

@@ -30,8 +30,9 @@ from pytest_flops.model.tree import Node, module_label
 
 _Value = TypeVar("_Value")
 
-MOST_BYTES = 1 << 28  # of one drawn tensor
-_MOST_READS = 100_000  # in one module, after which a loop is taken to wait for ever
+MOST_BYTES = 1 << 28  # No larger tensor is drawn.
+# A module that reads more samples than this is taken to be in an endless loop.
+_MOST_READS = 100_000
 _DECISIONS = frozenset(
     """
     topk sort argmax argmin max min kthvalue median mode multinomial bucketize searchsorted
@@ -49,11 +50,11 @@ class Sampler:
         self._values = values
         self._reads: collections.Counter[str] = collections.Counter()
         self._numbers: dict[Node, int] = {}
-        # Boolean tensors that are too large to make, and have one value throughout.
+        # These boolean tensors are too large to make, and each has one value throughout.
         self._constants: dict[int, tuple[weakref.ref[Storage], bool]] = {}
 
     def read(self, value: _Value, what: str) -> _Value:
-        """`value` with random numbers for each unknown tensor in it."""
+        """Return `value` with random numbers in place of each unknown tensor in it."""
         for tensor in tensors_in(value):
             form = self._values.form_of(tensor)
             if form is not None and not self._can_draw(form):
@@ -71,7 +72,7 @@ class Sampler:
     def decide(
         self, operator: Operator, args: Sequence[object], kwargs: dict[str, object], result: object
     ) -> object:
-        """A skipped operator's result, with real values for its integers and booleans."""
+        """Return a skipped operator's result, with real values for its integers and booleans."""
         outputs = [tensor for tensor in tensors_in(result) if not is_inexact(tensor)]
         is_decision = operator.is_pointwise or operator.name in _DECISIONS
         is_gradient = self._meters.ownership.here().phase is Phase.BACKWARD
@@ -96,7 +97,7 @@ class Sampler:
     def _decide_by_probe(
         self, operator: Operator, args: Sequence[object], kwargs: dict[str, object], result: object
     ) -> object:
-        """`isnan(x).any()` has the same answer for a small piece of a huge tensor."""
+        """Answer a test such as `isnan(x).any()` on a huge tensor by trying it on a small piece."""
         is_test = operator.is_pointwise or (operator.name in ("any", "all") and len(args) == 1)
         if not is_test or not isinstance(result, Weightless) or result.dtype != torch.bool:
             return result

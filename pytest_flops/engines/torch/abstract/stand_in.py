@@ -27,7 +27,7 @@ class StandIns:
         self.values = values
 
     def call(self, outputs: object, operands: object) -> object:
-        """Tensors for the Forms in `outputs`, as if computed from `operands`."""
+        """Return tensors for the Forms in `outputs`, as if they were computed from `operands`."""
         forms = list(nest.leaves(outputs, Form))
         if not forms:
             return outputs or None
@@ -45,7 +45,7 @@ class StandIns:
         )
 
     def on_second_derivative(self) -> None:
-        """The first derivative was made up, so it has no derivative of its own."""
+        """Report a second derivative, which cannot be taken since the first one was made up."""
         frame = self._meters.ownership.here()
         if frame.region is not None and not frame.region.is_declared:
             self.values.require(f"a second derivative of {frame.region.op}")
@@ -59,7 +59,8 @@ def layouts(operands: Sequence[object]) -> list[Layout | None]:
 
 
 def prepare(ctx: FunctionCtx, saved: Sequence[torch.Tensor] = ()) -> None:
-    ctx.save_for_backward(torch.empty(0), *saved)  # a checkpoint redoes only nodes that saved any
+    # A checkpoint redoes only the nodes that saved a tensor, so one is always saved.
+    ctx.save_for_backward(torch.empty(0), *saved)
     ctx.set_materialize_grads(False)
 
 

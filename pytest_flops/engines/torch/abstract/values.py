@@ -18,7 +18,7 @@ from pytest_flops.model.tree import module_label
 
 
 class NeedsValues(BaseException):
-    """Ends a pass. Not an Exception, so that the model's own handlers let it through."""
+    """Ends a pass. It is no Exception, so that the model's own handlers let it through."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Read:
     what: str
     module: str
     line: str
-    deferred: bool  # the value needs no weights, and was skipped only for its size
-    is_work: bool = False  # it is needed for arithmetic that the count cannot see
+    deferred: bool  # The value needs no weights, and was skipped only for its size.
+    is_work: bool = False  # The value is needed for arithmetic that the count cannot see.
 
     def __str__(self) -> str:
         return f"{module_label(self.module)} needs a computed value for {self.what}, at {self.line}"
@@ -45,7 +45,7 @@ class Values:
         self._storages = storages
         self.first_read: Read | None = None
         self.first_stand_in: Read | None = None  # The model got a stand-in for a number here.
-        self.has_abstract = False  # the model or an argument has no values to run on
+        self.has_abstract = False  # The model or an argument has no values to run on.
         self.on_first_stale: Callable[[], object] = lambda: None
         self._has_stale = False
 
@@ -59,7 +59,7 @@ class Values:
         self.first_stand_in = self.first_stand_in or Read("item()", path, line, deferred=False)
 
     def form_of(self, tensor: torch.Tensor) -> Form | None:
-        """The tensor's form if its values are unknown."""
+        """Return a tensor's form if its values are unknown, and None if they are known."""
         if isinstance(tensor, Weightless):
             return tensor.form
         if is_abstract(tensor):
@@ -71,7 +71,9 @@ class Values:
         return None
 
     def mark_stale(self, tensor: torch.Tensor, deferred: bool) -> None:
-        """A real tensor that a skipped operation should have written."""
+        """Record that a real tensor has wrong values, since the operation that writes it was
+        skipped.
+        """
         storage = self._storages.of(tensor)
         storage.stale = deferred and storage.stale is not False
         if not self._has_stale:
@@ -79,7 +81,9 @@ class Values:
             self.on_first_stale()
 
     def make(self, form: Form, nbytes: int | None = None) -> torch.Tensor:
-        """A new tensor whose values do not matter. Its memory counts, and its making does not."""
+        """Return a tensor whose values do not matter. Its memory counts, but making it
+        is no work.
+        """
         frame = self._ownership.here()
         if not self._executes:
             size = form.nbytes if nbytes is None else nbytes
@@ -90,7 +94,7 @@ class Values:
         return tensor
 
     def require(self, what: str, deferred: bool = False) -> NoReturn:
-        # Kept here as well, since TorchScript and bare excepts swallow the exception.
+        # The read is kept here too, since TorchScript and a bare `except` swallow the exception.
         if self.first_read is None:
             path, line = self._ownership.here().node.path, callers.model_line()
             self.first_read = Read(what, path, line, deferred)

@@ -35,7 +35,7 @@ def weightless(form: Form, storage: Storage) -> Weightless:
     tensor: Weightless = compat.make_wrapper(
         Weightless, form.shape, form.stride, 0, None, form.dtype, torch.strided, form.device
     )
-    compat.refuse_data_pointer(tensor)  # C++ code gets an error, and not a null pointer
+    compat.refuse_data_pointer(tensor)  # C++ code then gets an error, and not a null pointer.
     tensor.form = form
     tensor.backing = storage
     return tensor
@@ -68,13 +68,16 @@ class Weightless(Backed):
         args: Sequence[Weightless] = (),
         kwargs: object = None,
     ) -> object:
-        """During a count, its dispatch mode answers before this is asked."""
-        if func is compat.SHALLOW_COPY_PROBE:  # asked by `become`
+        """Handle an operator that no count sees. During a count, its dispatch mode
+        answers first.
+        """
+        # PyTorch asks this when `become` sets the tensor's data.
+        if func is compat.SHALLOW_COPY_PROBE:
             return True
         if func in _ALIASES:
             return weightless(args[0].form, args[0].backing)
         if any(other is not Weightless for other in types):
-            return NotImplemented  # a subclass among the other operands unwraps itself first
+            return NotImplemented  # A subclass among the other operands must unwrap itself first.
         operator = operator_of(func)
         is_look = operator.reads_values or operator.name in ("_to_copy", "clone")
         raise HasNoValues(str(func), is_work=not is_look)
@@ -122,7 +125,7 @@ class Weightless(Backed):
 
 
 class _ParameterFlag:
-    """`nn.Parameter(tensor)` sets this, as FSDP does for each weight that it has gathered."""
+    """Marks a storage as a weight when `nn.Parameter` sets this flag, as in FSDP's gathering."""
 
     def __get__(self, tensor: Weightless, owner: type) -> object:
         return vars(tensor).get(compat.PARAMETER_FLAG, False)
@@ -136,7 +139,7 @@ setattr(Weightless, compat.PARAMETER_FLAG, _ParameterFlag())
 
 
 class _WeightlessStorage(torch.UntypedStorage):
-    """Has a size, which FSDP changes to free a gathered weight, and no address."""
+    """A storage without an address. FSDP changes its size to free a gathered weight."""
 
     backing: Storage
 

@@ -14,7 +14,7 @@ from pytest_flops.engines.torch.adapters.protocol import Child, Weight
 
 
 class Keras(Plain):
-    """A layer lists its own layers and variables, and its tables as a module are incomplete."""
+    """Asks a Keras layer for its layers and variables, since its module tables are incomplete."""
 
     def __init__(self) -> None:
         self._classes = loaded_types("keras.layers:Layer")

@@ -1,4 +1,4 @@
-"""`torch.nn.Module` itself."""
+"""The adapter for `torch.nn.Module` itself."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytest_flops.engines.torch.adapters.protocol import Child, Weight
 
 
 class Plain:
-    """Any module. The other adapters change only what their library does."""
+    """Reads any module. The other adapters change only what their library does differently."""
 
     def accepts(self, module: torch.nn.Module) -> bool:
         return True
@@ -22,7 +22,8 @@ class Plain:
         if "parametrizations" in compat.child_names(module):
             cls = parametrize.type_before_parametrizations(module)
         sharded = compat.loaded("torch.distributed.fsdp", "FSDPModule")
-        if sharded in cls.__bases__ and len(cls.__bases__) == 2:  # made by `fully_shard`
+        # `fully_shard` has made this class from the user's.
+        if sharded in cls.__bases__ and len(cls.__bases__) == 2:
             cls = cls.__bases__[1]
         return cls.__name__
 

@@ -12,16 +12,17 @@ class Weight(NamedTuple):
     """A tensor that a module holds."""
 
     tensor: torch.Tensor
-    is_parameter: bool  # False for a buffer, which adds bytes and no `params`
-    identity: object = None  # for a tensor that is made anew each time that it is asked for
+    is_parameter: bool  # This is False for a buffer, which adds bytes and no `params`.
+    # This identifies a tensor that is made anew each time that it is asked for.
+    identity: object = None
 
 
 class Child(NamedTuple):
     """A module inside another."""
 
-    name: str  # "" for the module that a wrapper stands for, which adds nothing to the path
+    name: str  # The name is empty for the module inside a wrapper, which adds nothing to the path.
     module: torch.nn.Module
-    old_name: str | None = None  # another spelling that paths may use
+    old_name: str | None = None  # Paths may also use this spelling.
 
 
 class Adapter(Protocol):
@@ -30,12 +31,12 @@ class Adapter(Protocol):
     def accepts(self, module: torch.nn.Module) -> bool: ...
 
     def kind(self, module: torch.nn.Module) -> str:
-        """The name of its class, as the user wrote it."""
+        """Return the name of the module's class, as the user wrote it."""
 
     def is_built(self, module: torch.nn.Module) -> bool:
-        """False if its first call will do work of its own to make its weights and children."""
+        """Return False if the first call will do work of its own to make weights and children."""
 
     def children(self, module: torch.nn.Module) -> Iterable[Child]: ...
 
     def weights(self, module: torch.nn.Module) -> Iterable[Weight]:
-        """Its own, without its children's."""
+        """Return the module's own weights, without its children's."""

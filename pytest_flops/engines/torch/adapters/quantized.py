@@ -13,7 +13,7 @@ from pytest_flops.engines.torch.forms import tensors_in
 
 
 class Quantized(Plain):
-    """Any module that holds such an object, of which `state_dict` can get the tensors."""
+    """Reads a module that holds such an object, by unpacking its tensors."""
 
     def accepts(self, module: torch.nn.Module) -> bool:
         return torch.ScriptObject in map(type, vars(module).values())

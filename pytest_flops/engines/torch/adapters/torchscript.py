@@ -13,7 +13,7 @@ from pytest_flops.engines.torch.rules.registry import is_inexact
 
 
 class TorchScript(Plain):
-    """Freezing removes a module's tables, and turns its weights into constants of its graph."""
+    """Reads a scripted module. A frozen one has its weights as constants of its graph."""
 
     def accepts(self, module: torch.nn.Module) -> bool:
         return isinstance(module, torch.jit.ScriptModule)
@@ -26,6 +26,6 @@ class TorchScript(Plain):
 
     def weights(self, module: torch.nn.Module) -> Iterable[Weight]:
         yield from super().weights(module)
-        if not hasattr(module, "training"):  # which freezing removes too
+        if not hasattr(module, "training"):  # Freezing removes this attribute too.
             for constant in compat.graph_constants(module):
                 yield Weight(constant, is_inexact(constant) and constant.ndim > 0)

@@ -21,7 +21,7 @@ _WRAPPERS = (
 
 
 class Wrappers(Plain):
-    """A wrapper adds nothing to a path, so adding one does not make every module look new."""
+    """Leaves wrappers out of paths, so that adding one does not make every module look new."""
 
     def __init__(self) -> None:
         self._classes = loaded_types(*_WRAPPERS)

@@ -29,7 +29,7 @@ Handler = Callable[[Operator, Frame, Args, Kwargs], object]
 
 
 class CountingMode(compat.DispatchMode):
-    """Decides what becomes of each call, and shows it to the meters."""
+    """Decides what becomes of each call, and records it."""
 
     def __init__(
         self, context: Context, declared: Declared, composites: Composites, escapes: Escapes
@@ -47,7 +47,8 @@ class CountingMode(compat.DispatchMode):
         self._tree = context.meters.tree
         self._meter = OperatorMeter(context.meters, context.masks)
         self._handlers: dict[int, tuple[Operator, Handler]] = {}
-        # Each is asked once for each operator, and may take its calls over.
+        # Each of these is asked once for each operator, and may return a handler that takes its
+        # calls.
         self.extensions: list[Callable[[Operator], Handler | None]] = []
         # This runs an operator on real tensors. An emulated GPU replaces it.
         self.run_kernel: Callable[[Operator, Args, Kwargs], object] = _run_kernel
@@ -57,7 +58,8 @@ class CountingMode(compat.DispatchMode):
     ) -> object:
         __tracebackhide__ = True
         if types and (len(types) > 1 or types[0] is not Weightless) and _has_foreign(types):
-            return NotImplemented  # that subclass unwraps itself, and we see what it runs
+            # That subclass unwraps itself, and this mode then sees the operators that it runs.
+            return NotImplemented
         operator, handler = self._handlers.get(id(func)) or self._learn(func)
         frame, kwargs = self._ownership.of_operator(args), kwargs or {}
         if self._escapes.is_open:
@@ -70,7 +72,8 @@ class CountingMode(compat.DispatchMode):
         handler: Handler | None = None
         if operator.qualified_name not in self._declared.operators:
             handler = next(filter(None, (ask(operator) for ask in self.extensions)), None)
-        if operator.func.namespace == "prim":  # a fake tensor's device, and the like
+        # These only ask for properties, such as a fake tensor's device.
+        if operator.func.namespace == "prim":
             handler = _unseen
         handler = handler or self._own_handler(operator)
         self._handlers[id(func)] = operator, handler
@@ -108,7 +111,7 @@ class CountingMode(compat.DispatchMode):
                 return self._composites.call(func, func, *args, **kwargs)
         has_placeholders = context.substitutes.has_specs or not context.settings.executes
         if operator.name == "_linalg_check_errors" and has_placeholders:
-            return None  # a matrix of zeros is singular, and that is no fault of the model
+            return None  # A spec's matrix of zeros is singular, and that is no fault of the model.
         if operator.name == "_nested_tensor_from_mask":
             context.masks.padded_length = tensors_in(args)[0].shape[1]
         if operator.reads_values:
@@ -127,7 +130,7 @@ class CountingMode(compat.DispatchMode):
         args: Args,
         kwargs: Kwargs,
     ) -> object:
-        """A shortcut for half of a model's operators."""
+        """Make a view of a weightless tensor. Half of a model's operators take this shortcut."""
         __tracebackhide__ = True
         base = args[0]
         if type(base) is not Weightless or kwargs or torch.is_inference_mode_enabled():
@@ -144,12 +147,13 @@ class CountingMode(compat.DispatchMode):
         return weightless(known, base.backing)
 
     def dispatch(self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
-        """What becomes of an ordinary operator."""
+        """Run an ordinary operator or make up its result, as its plan says."""
         __tracebackhide__ = True
         if self._planner is None:
             return self._run(operator, frame, args, kwargs, tensors_in((args, kwargs)))
         if kwargs and getattr(kwargs.get("device"), "type", None) == "meta":
-            kwargs = {**kwargs, "device": CPU}  # taken from a weight that is on the meta device
+            # The model has taken that device from one of its meta weights.
+            kwargs = {**kwargs, "device": CPU}
         plan, tensors = self._planner.plan(operator, args, kwargs)
         if plan.output is not None and plan.operation and self._context.sampler is None:
             # Most calls that are no views come this way, so it is worth a path of its own.

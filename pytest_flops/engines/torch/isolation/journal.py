@@ -13,10 +13,10 @@ from pytest_flops.engines.torch.memory.storages import Storages
 
 
 class Journal:
-    """Copy-on-write: only the storages that the model changes are copied."""
+    """Copies each older storage just before the model first changes it, and puts it back later."""
 
     def __init__(self, is_on: bool) -> None:
-        """Under `watch` it is off, since nothing is undone."""
+        """The journal is off under `watch`, where nothing is undone."""
         self._is_on = is_on
         self._copied: set[int] = set()
         self._graded: set[int] = set()

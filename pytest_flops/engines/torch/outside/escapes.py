@@ -32,11 +32,11 @@ from pytest_flops.engines.torch.rules.registry import is_inexact, is_plain
 from pytest_flops.model.tree import Uncounted
 
 _OUTSIDE = {"numpy": "NumPy", "tolist": "Python", "dlpack": "DLPack", "data_ptr": "raw pointer"}
-_LONGEST_LITERAL = 16  # a list of more numbers than this was hardly written out by hand
+_LONGEST_LITERAL = 16  # A list of more numbers than this was hardly written out by hand.
 
 
 class _Contents(NamedTuple):
-    """Equal for the same values, in any container and precision."""
+    """A fingerprint that is equal for the same values, in any container and precision."""
 
     size: int
     checksum: int
@@ -44,11 +44,11 @@ class _Contents(NamedTuple):
 
 @dataclass
 class _Loan:
-    """Memory whose address outside code has, and can write to at any time."""
+    """Memory whose address has been given to outside code, which can write to it at any time."""
 
     memory: weakref.ref[torch.UntypedStorage]
     checksum: int
-    item: Uncounted  # what to list if it changes
+    item: Uncounted  # This is listed as uncounted if the memory changes.
     is_derived: bool
 
 
@@ -60,13 +60,18 @@ class Escapes:
         self._meters = context.meters
         self._storages = context.meters.storages
         self._modules = modules
-        self.is_open = False  # whether operators must be shown to `around_operator`
+        # While this is set, the mode must pass each operator through `around_operator`.
+        self.is_open = False
         self._loans: dict[int, _Loan] = {}
-        self._latest: Uncounted | None = None  # for the last derived tensor that left
-        self._blank: str | None = None  # the module that last handed out memory to be filled
-        self._copied: set[_Contents] = set()  # what may come back without any work
+        # This describes how a tensor with computed values last left PyTorch.
+        self._latest: Uncounted | None = None
+        # This module was the last to hand out new memory, which outside code may fill.
+        self._blank: str | None = None
+        # These values are copies, so their return to PyTorch is no sign of work.
+        self._copied: set[_Contents] = set()
         self._backed: list[weakref.ref[Weightless]] | None = None
-        self._sizes: set[int] = set()  # that a result computed from what left is likely to have
+        # A result that is computed from the values which left is likely to have one of these sizes.
+        self._sizes: set[int] = set()
         self._has_lists = self._has_values = False
 
     def on_storage_address(
@@ -82,7 +87,7 @@ class Escapes:
         return original(memory)
 
     def on_escape(self, tensor: torch.Tensor, how: str) -> None:
-        """`how` is the method that gives the tensor's values or address away."""
+        """Note that a tensor's values or address leave PyTorch through the method `how`."""
         is_pointer, is_list = how == "data_ptr", how == "tolist"
         if not is_plain(tensor) or is_abstract(tensor) or compat.inner_tensors(tensor) is not None:
             return
@@ -95,7 +100,7 @@ class Escapes:
             return
         is_single = tensor.numel() <= 1 and not is_pointer
         if is_single or (is_list and not (storage.is_derived and is_inexact(tensor))):
-            self._has_lists = True  # sizes and single numbers steer the model's own code
+            self._has_lists = True  # Sizes and single numbers only steer the model's own code.
             return
         item = self._item(how)
         if not is_list:
@@ -107,13 +112,16 @@ class Escapes:
                 self._note_values(tensor, is_list)
         elif storage.is_new and tensor.numel() > 1 and (is_pointer or is_inexact(tensor)):
             self._blank = item.module
-        # An operand and a place for the result. That may stay as it was, since specs are zeros.
+        # One module has handed out both an operand and new memory for a result. That is listed at
+        # once, since work on a spec's zeros may leave the new memory unchanged.
         if self._latest is not None and self._latest.module == self._blank:
             self._meters.tree.cannot_count(self._latest)
 
     @contextlib.contextmanager
     def lending(self, tensors: list[torch.Tensor], extension: str) -> Iterator[None]:
-        """For the call of a compiled function, which can write to any of its operands."""
+        """Watch the operands during a call of a compiled function, which can write to
+        any of them.
+        """
         item, is_muted = self._extension_item(extension), self._meters.ownership.here().muted
         lent = list(filter(_has_memory, tensors))
         for tensor in lent:
@@ -139,7 +147,9 @@ class Escapes:
                 self._check(loan)
 
     def _back(self, value: object) -> None:
-        """While an extension runs, which would otherwise read from a null pointer."""
+        """Give weightless tensors memory while an extension runs, or it would read a
+        null pointer.
+        """
         if self._backed is not None:
             for tensor in nest.leaves(value, Weightless):
                 with activity.paused():
@@ -158,7 +168,9 @@ class Escapes:
         return Uncounted(name or extension, path, reason, target=name or extension)
 
     def _is_between_calls(self) -> bool:
-        """A training step also loads batches and computes metrics, outside the model."""
+        """Return whether a step is outside its model, where it loads batches and
+        computes metrics.
+        """
         return (
             self._context.settings.is_step
             and self._meters.ownership.running_module is None
@@ -180,7 +192,7 @@ class Escapes:
             self._loans[key] = _Loan(weakref.ref(memory), _checksum(memory), item, is_derived)
 
     def _note_values(self, tensor: torch.Tensor, is_list: bool) -> None:
-        if not self._has_values:  # tables that the model holds already are not results
+        if not self._has_values:  # Tables that the model holds already are no results.
             arrays = loaded_types("numpy:ndarray")
             held = (v for m in self._modules for v in vars(m).values() if isinstance(v, arrays))
             self._copied.update(filter(None, map(_contents, held)))
@@ -197,7 +209,7 @@ class Escapes:
         kwargs: dict[str, object],
         run: Callable[[], object],
     ) -> object:
-        """Looks at the operands for what came back. The operator's own writes are no such thing."""
+        """Run an operator, and check whether outside code has made or changed its operands."""
         __tracebackhide__ = True
         if self._is_between_calls():
             self._latest = self._blank = None
@@ -254,14 +266,14 @@ class Escapes:
         if memory is None or (checksum := _checksum(memory)) == loan.checksum:
             return
         loan.checksum = checksum
-        # Without derived values it is bookkeeping, such as a step counter.
+        # A change that needs no computed values is only bookkeeping, such as a step counter.
         if loan.is_derived or self._latest is not None:
             self._meters.tree.cannot_count(loan.item)
             if (storage := self._storages.real.storage_at(memory)) is not None:
                 storage.is_derived = True
 
     def on_output(self, output: object) -> None:
-        """An output that holds what was handed out, and nothing else, is a mere conversion."""
+        """Check the model's output for outside work. A mere conversion of a tensor is none."""
         if not self.is_open:
             return
         tensors = list(nest.leaves(output, torch.Tensor, nest.is_data))
@@ -290,7 +302,11 @@ def _checksum(memory: torch.UntypedStorage) -> int:
 
 
 def _contents(values: object) -> _Contents | None:
-    """None for zeros, which most work on a spec's zeros gives too, and for what are no numbers."""
+    """Return a fingerprint of an array, or None if it does not hold numbers.
+
+    An array of zeros gives None too. Most work on a spec's zeros gives zeros, so they prove no
+    copy.
+    """
     if isinstance(values, loaded_types("numpy:ndarray")):
         if values.dtype.kind not in "biuf":  # type: ignore[attr-defined]
             return None
@@ -311,13 +327,13 @@ def _numbers_in(output: object) -> list[float]:
 
 
 def _function_name() -> str | None:
-    """Of the model's autograd Function that is running, which is the best target for a cost."""
+    """Return the name of the model's running autograd Function, the best target for a cost."""
     cls = _applying() or compat.running_function()
     return None if cls is None or cls.__module__.startswith("torch.") else cls.__name__
 
 
 def _applying() -> type | None:
-    """The Function whose forward is on the stack."""
+    """Return the autograd Function whose `forward` is on the stack."""
     if torch.is_grad_enabled():
         return None
     owners = {

@@ -20,7 +20,8 @@ from pytest_flops.engines.torch.outside.escapes import Escapes
 from pytest_flops.engines.torch.rules.registry import is_inexact
 
 _Function = Callable[..., object]
-# The interpreter runs these with kernels of its own: torch/csrc/jit/passes/*mkldnn*.cpp, codegen/.
+# TorchScript's interpreter runs these nodes with kernels of its own, which no dispatch mode sees.
+# They come from torch/csrc/jit/passes/*mkldnn*.cpp and torch/csrc/jit/codegen/.
 _OWN_KERNELS = (
     "prim::mkldnn_",
     "prim::MKLDNN",
@@ -64,7 +65,7 @@ class NativeCode:
         return original(script, *args, **kwargs)
 
     def _wrap_extensions(self, patches: PatchTable) -> None:
-        """Compiled functions cannot be changed, so the names that refer to them are."""
+        """Replace every name for a function of an extension, since its code cannot be patched."""
         # `cpp_extension.load` gives a module that only the model's own file knows.
         nearby = (value for scope in self._scopes() for value in list(scope.values()))
         imported = _imported_extensions(len(sys.modules), id(next(reversed(sys.modules.values()))))
@@ -118,7 +119,9 @@ class NativeCode:
 
 @functools.lru_cache(maxsize=1)
 def _imported_extensions(module_count: int, last_module: int) -> list[types.ModuleType]:
-    """The arguments tell when to look again, which takes longer than a small count."""
+    """Return the loaded extensions. The search is slow, so it is redone only if the arguments
+    change.
+    """
     return _extensions_among(list(sys.modules.values()))
 
 
@@ -132,13 +135,15 @@ def _is_extension(module: types.ModuleType) -> bool:
     is_compiled = isinstance(path, str) and path.endswith(_SUFFIXES)
     if not is_compiled or module.__name__.partition(".")[0] in ("torch", "functorch"):
         return False
-    # One with a declared cost has been wrapped by now.
+    # A function with a declared cost has been wrapped by now, so wrappers are looked into.
     values = vars(module).values()
     wrappers = (value for value in values if type(value) is types.FunctionType)
     return any(map(_takes_tensors, [*values, *map(inspect.unwrap, wrappers)]))
 
 
 def _takes_tensors(value: object) -> bool:
-    """pybind11 writes a function's signature into its docstring."""
+    """Return whether a function takes tensors, by the signature that pybind11 puts in its
+    docstring.
+    """
     text = value.__doc__ if type(value) is types.BuiltinFunctionType else None
     return text is not None and ("torch.Tensor" in text or "at::Tensor" in text)

@@ -19,7 +19,7 @@ from pytest_flops.engines.torch.outside.escapes import Escapes
 
 _COPIES = ("tolist", "numpy")
 _ADDRESSES = ("data_ptr", "__dlpack__")
-# The dispatch mode sees these, except where `torch.tensor` reads the items of a list.
+# The dispatch mode sees these methods, except where `torch.tensor` reads the items of a list.
 _NUMBERS = ("__float__", "__int__", "__index__", "__complex__")
 
 
