@@ -55,21 +55,20 @@ class Wording:
         )
         is_guess = bool(found) and found[0].is_guess
         lines = [cause.text for cause in found]
-        trade = self._trade(next(one.name for one in movements if one.name in names), dropped)
-        if trade and found and not is_guess:
-            lines[0] += f" (a trade: {trade})"
-        elif trade:
+        grown = next(movement.name for movement in movements if movement.name in names)
+        saved = [name for name in _WORTH_A_TRADE if name in dropped][:2]
+        # The author of a change may well have meant to save these, so the first line names them.
+        if found and not is_guess:
+            lines[0] += f" (a trade: {self._trade(saved, grown)})" if saved else ""
+        elif dropped and difference.grew(grown):
+            trade = self._trade(saved or dropped[:1], grown)
             lines.insert(0, f"one figure was traded for another: {trade}")
         lines += self.lines(movements, with_operations=is_guess)
         if dropped:
             lines.append(f"At the same time these dropped: {', '.join(map(self._step, dropped))}.")
         return lines
 
-    def _trade(self, grown: str, dropped: Sequence[str]) -> str:
-        """Say what the change has saved, since its author may well have meant it."""
-        saved = [name for name in _WORTH_A_TRADE if name in dropped][:2] or dropped[:1]
-        if not saved or not self._difference.grew(grown):
-            return ""
+    def _trade(self, saved: Sequence[str], grown: str) -> str:
         return f"{' and '.join(map(self._step, saved))} for {self._step(grown)}"
 
     def _step(self, name: str) -> str:

@@ -28,7 +28,7 @@ _INI_KEYS: dict[str, tuple[str, tuple[_IniType, ...]]] = {
     "tolerance": (
         "Growth allowed over a baseline, as 2% or by quantity as peak_bytes=2% (default: 1%, "
         "5% for seconds and 10% for moved_bytes)",
-        ("string", "float", "args"),
+        ("string", "float"),
     ),
     "metric": ("Which FLOPs budgets look at: all (default) or matmul", ("string",)),
     "track": (
@@ -155,7 +155,7 @@ def _budget_fields(given: dict[str, object]) -> dict[str, object]:
 
     if str(given.get("depth")).isdecimal():
         given["depth"] = int(str(given["depth"]))
-    for key in ("allow_uncounted", "track", "tolerance"):
+    for key in ("allow_uncounted", "track"):
         if isinstance(names := given.get(key), list) and names:
             # The parser then splits the text at commas too, which pytest does not.
             given[key] = " ".join(map(str, names))

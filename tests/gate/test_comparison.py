@@ -121,7 +121,7 @@ def test_one_change_is_one_finding_that_leads_with_its_cause():
     assert [finding.level for finding in verdict.findings] == ["failure"]
     assert verdict.lines == [
         "recompute fell while activations grew: layers.{0..1} lost checkpointing, or its policy "
-        "saves more (a trade: backward -20.0% for activation_bytes +400.0%)",
+        "saves more",
         "activation_bytes grew 200 B -> 1000 B (+400.0%, tolerance 1%)",
         "module baseline now change",
         "layers.{0..1} 200 B 1000 B +400.0%",

@@ -4,6 +4,7 @@ import json
 
 from pytest_flops.baseline import codec, schema
 from pytest_flops.baseline.entry import Entry, Key
+from pytest_flops.baseline.figures import UNCOUNTED
 from pytest_flops.baseline.released import in_current_terms
 from pytest_flops.gate import ceilings, comparison
 from pytest_flops.gate.budget import Budget, parse_marker
@@ -35,7 +36,8 @@ def recorded(tree, **marker):
 
 
 def recorded_in_format_1(tree, **marker):
-    data = schema.entry_data(recorded(tree, track=[], **marker), fold=False)
+    entry = recorded(tree, track=[], **marker)
+    data = schema.entry_data(entry.narrowed(entry.known - UNCOUNTED), fold=False)
     data = {key: value for key, value in data.items() if key not in ("input_dtypes", "routing")}
     content = json.dumps({"format": 1, "tests": {KEY.test: {KEY.name: data}}})
     return codec.decode(content.encode()).entries[KEY]
