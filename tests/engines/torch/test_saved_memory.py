@@ -26,7 +26,7 @@ def test_the_memory_of_a_loss_is_no_activation():
 @pytest.mark.parametrize("execute", ["auto", "always"])
 def test_a_fused_gradient_frees_nothing_until_it_has_made_its_results(execute):
     def kernel(x):
-        return x.exp().exp()
+        return x.exp() * 3
 
     def model(x):
         return kernel(x * 2).sum()
