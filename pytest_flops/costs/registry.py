@@ -186,6 +186,9 @@ class Rules:
         """Rules for functions and other callables, whose `target` suits `Patches.intercept`."""
         return [rule for called, rule in self._called.values() if not targets.is_kernel(called)]
 
+    def has_rule(self, function: object) -> bool:
+        return targets.key(function) in self._called
+
     def for_kernel(self, kernel: object) -> Rule | None:
         """The rule of a Triton kernel, whichever of its tuning wrappers is launched."""
         found = self._called.get(targets.key(targets.innermost_kernel(kernel)))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pytest_flops
-from pytest_flops import Cost, FlopsError, UncountedWarning, spec
+from pytest_flops import Cost, FlopsError, spec
 from pytest_flops.engines.torch.kernels.triton_source import written_names
 
 triton = pytest.importorskip("triton")
@@ -50,11 +50,12 @@ def net(function=Double.apply):
     return nn.Sequential(nn.Linear(16, 16, bias=False), Call(function))
 
 
-def test_a_launch_is_listed_under_the_kernels_name(count):
-    with pytest.warns(UncountedWarning, match="double"):
-        report = count(net(), X)
-    assert [(item.op, item.module) for item in report.uncounted] == [("double", "1")]
+def test_a_launch_needs_no_declared_cost(count):
+    report = count(net(), X)
+    assert (report["1"].forward, report["1"].backward, report.uncounted) == (64, 64, [])
+    assert report["1"].moved_bytes == 2 * (2 * 4 * 64)  # Each launch reads x and writes y.
     assert (report.matmul.forward, report.matmul.backward) == (PRODUCT, PRODUCT)
+    assert sum("estimate" in remark and "double" in remark for remark in report.remarks) == 1
 
 
 @pytest.mark.parametrize("target", [double, f"{__name__}.double"])

@@ -24,7 +24,7 @@ MaskFunction = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class Masks:
-    """A count's answers to the questions of `rules.registry.Knowledge`."""
+    """Answers the questions of `rules.registry.Knowledge` for one count."""
 
     def __init__(self, settings: Settings, meters: Meters, values: Values) -> None:
         self._settings = settings
@@ -40,11 +40,12 @@ class Masks:
         is_asked_for = self._settings.options.attention == "masked"
         return is_asked_for and not self._meters.ownership.here().muted
 
-    def integers(self, tensor: torch.Tensor) -> list[int] | None:
+    def integers(self, tensor: torch.Tensor, may_be_zeros: bool = False) -> list[int] | None:
         if self._has_values(tensor, "the lengths of packed sequences"):
             with activity.paused():
                 values = tensor.flatten().tolist()
-            if any(values):  # zeros describe no token at all, and are what a spec is filled with
+            # Zeros usually describe no token at all, and only come from a spec's filling.
+            if may_be_zeros or any(values):
                 return values
         if not self._meters.ownership.here().muted:
             self._meters.tree.remark(
@@ -56,7 +57,7 @@ class Masks:
     def live_pairs(
         self, heads: int, queries: int, keys: int, mask: torch.Tensor | None, is_causal: bool
     ) -> int:
-        """A mask's True, or a moderate bias, leaves a pair."""
+        """Returns the pairs to charge. A mask leaves a pair where it is True or a moderate bias."""
         if not self.counts_masks:
             return heads * queries * keys
         if mask is None or not self._is_known(mask):
@@ -64,12 +65,13 @@ class Masks:
         key = queries, keys, is_causal, compat.write_count(mask)
         known = [live for seen, how, live in self._counted if seen() is mask and how == key]
         live = known[0] if known else _live_in(mask, queries, keys, is_causal)
-        if not known and not mask.is_inference():  # whose changes cannot be seen
+        # An inference tensor does not count its writes, so a later change would go unnoticed.
+        if not known and not mask.is_inference():
             self._counted.append((weakref.ref(mask), key, live))
         return heads // max(math.prod(mask.shape[:-2]), 1) * live
 
     def pairs_under_function(self, query: torch.Tensor, keys: int, mask: MaskFunction) -> int:
-        """For `flex_attention`, whose mask is a function of batch, head, query and key."""
+        """Returns the pairs for `flex_attention`, whose mask is a function of four indices."""
         batch, heads, queries, _ = query.shape
         if not self.counts_masks:
             return batch * heads * queries * keys

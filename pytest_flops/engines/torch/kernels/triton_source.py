@@ -1,19 +1,19 @@
-"""Which of its arguments a Triton kernel writes, as far as its source shows."""
+"""What the source of a Triton kernel shows: which arguments it writes, and what it calls."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import textwrap
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 
 _READS = ("load", "load_tensor_descriptor", "gather")
 
 
 @functools.lru_cache(maxsize=256)
 def written_names(source: str) -> frozenset[str]:
-    """The names from which the kernel computes an address that it stores to, or hands on."""
-    nodes = list(ast.walk(ast.parse(textwrap.dedent(source))))
+    """Returns the names that go into an address which the kernel stores to or passes on."""
+    nodes = list(ast.walk(ast.parse(source)))
     origins: dict[str, set[str]] = {}
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
@@ -33,16 +33,32 @@ def written_names(source: str) -> frozenset[str]:
 def _destinations(call: ast.Call) -> list[ast.expr]:
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     if not isinstance(call.func, ast.Attribute):
-        return arguments  # another kernel's function, which may store to any of them
+        return arguments  # A function of the user's may store to any of its arguments.
     if call.func.attr.startswith(("store", "atomic_")):
-        return [call.func.value, *arguments[:1]]  # a descriptor has these as methods
+        return [call.func.value, *arguments[:1]]  # A descriptor has `store` as a method.
     return []
 
 
 def _names(node: ast.AST) -> Iterator[str]:
-    """A value that was loaded says nothing of the address that it came from."""
+    """Yields the names in an expression, except those that only say where a value is loaded from."""
     if isinstance(node, ast.Name):
         yield node.id
     elif not (isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _READS):
         for child in ast.iter_child_nodes(node):
             yield from _names(child)
+
+
+def callees(source: str, scope: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Yields each name and attribute in the source, with what it is in `scope` if anything."""
+
+    def resolved(node: ast.AST) -> object:
+        if isinstance(node, ast.Attribute):
+            holder = resolved(node.value)
+            return vars(holder).get(node.attr) if inspect.ismodule(holder) else None
+        return scope.get(node.id) if isinstance(node, ast.Name) else None
+
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Name | ast.Attribute):
+            found = resolved(node)
+            name = node.attr if isinstance(node, ast.Attribute) else getattr(found, "__name__", "")
+            yield name, found
