@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -46,6 +47,7 @@ class Substitutes:
             (torch.Tensor, Spec), self._swap, torch.nn.Parameter, compat.fsdp_state_classes()
         )
         self._swapped: dict[int, tuple[object, object]] = {}
+        self._on_weight: Callable[[torch.Tensor, torch.Tensor], None] = lambda original, twin: None
         self._adopted: set[int] = set()
         self._parameter_memory: set[int] = set()
         self._undo: list[Callable[[], None]] = []
@@ -54,8 +56,28 @@ class Substitutes:
         self.has_specs = False
         self.abstract_arguments: list[str] = []
 
+    def __contains__(self, holder: object) -> bool:
+        """An object is contained once its tensors have been replaced."""
+        return holder in self._snapshot
+
+    def twin_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor's substitute, or the tensor itself if it has none."""
+        _, twin = self._swapped.get(id(tensor), (tensor, tensor))
+        return cast(torch.Tensor, twin)
+
+    def for_each_weight(self, callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+        """Calls `callback(original, substitute)` for each trained weight, now and from now on."""
+        self._on_weight = callback
+        for original, twin in list(self._swapped.values()):
+            self._announce(original, twin)
+
+    def _announce(self, original: object, twin: object) -> None:
+        is_trained = isinstance(original, torch.nn.Parameter) and original.requires_grad
+        if is_trained and twin is not original:
+            self._on_weight(cast(torch.Tensor, original), cast(torch.Tensor, twin))
+
     def adopt(self, model: object, modules: Iterable[torch.nn.Module]) -> None:
-        """`modules` are all those inside the model."""
+        """Replaces the tensors that `model` holds. `modules` lists all the modules inside it."""
         if model in self._snapshot:
             return
         with compat.modes_paused(), torch.inference_mode(False):
@@ -95,14 +117,14 @@ class Substitutes:
         return value
 
     def memory(self) -> set[Storage]:
-        """Of the real tensors in the model and its arguments, as far as the count has seen it."""
+        """Returns the known storages of the real tensors in the model and in its arguments."""
         tensors = (twin for _, twin in self._swapped.values() if not isinstance(twin, Weightless))
         plain = (one for one in tensors if isinstance(one, torch.Tensor) and not is_lazy(one))
         parts = (part for tensor in plain for part in stored_tensors(tensor))
         return set(filter(None, map(self._storages.real.storage_of, parts)))
 
     def restore(self) -> list[str]:
-        """Returns a note on each change that could not be undone."""
+        """Puts the originals back, and returns a note on each change that could not be undone."""
         while self._undo:
             self._undo.pop()()
         self._snapshot.restore()
@@ -110,7 +132,11 @@ class Substitutes:
 
     def _swap(self, original: torch.Tensor | Spec) -> object:
         if id(original) not in self._swapped:
-            self._swapped[id(original)] = original, self._replacement(original)
+            twin = self._replacement(original)
+            # Something that is adopted later may hold the substitute, which must then stay.
+            self._swapped[id(twin)] = twin, twin
+            self._swapped[id(original)] = original, twin
+            self._announce(original, twin)
         replacement = self._swapped[id(original)][1]
         if self._arguments is not None and isinstance(replacement, torch.Tensor):
             self._arguments.append(replacement)
@@ -135,7 +161,7 @@ class Substitutes:
         return tensor.requires_grad_(needs_gradient)
 
     def _twin(self, original: torch.Tensor) -> torch.Tensor:
-        """The original itself for a subclass whose insides are its own secret."""
+        """Makes a substitute. A subclass that does not show its inner tensors keeps itself."""
         is_weight = isinstance(original, torch.nn.Parameter)
         twin: torch.Tensor | None
         if original.is_nested:
@@ -159,7 +185,7 @@ class Substitutes:
         if is_plain(original):
             if isinstance(original, Weightless) and not original.backing.is_new:
                 return weightless(original.form, original.backing)
-            # FSDP keeps flat views of its shards, which are as weightless as they are.
+            # FSDP keeps flat views of its shards, and those must be weightless like the shards.
             known = self._storages.real.storage_of(original)
             is_weight |= known is not None and id(known) in self._parameter_memory
             self._values.has_abstract |= is_abstract(original)
@@ -184,7 +210,7 @@ class Substitutes:
 
 
 def as_input(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that asks for a gradient and, unlike a leaf, may be changed in place."""
+    """Makes the tensor ask for a gradient. Unlike a leaf, it may still be changed in place."""
     with torch.enable_grad():
         anchor = torch.empty(0, requires_grad=True)
         result: torch.Tensor = _PassThrough.apply(anchor, [tensor])  # type: ignore[no-untyped-call]
