@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 from pytest_flops.common import nest
+from pytest_flops.engines.shared import activity
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.torch.abstract.values import is_abstract
 from pytest_flops.engines.torch.compat import is_accumulating, schema_of
 from pytest_flops.engines.torch.context import Context
-from pytest_flops.engines.torch.distributed import compat
+from pytest_flops.engines.torch.distributed import compat, exchanges
 from pytest_flops.engines.torch.distributed.exchanges import SIGNATURES, Exchange, Signature
-from pytest_flops.engines.torch.forms import tensors_in
+from pytest_flops.engines.torch.forms import spec_of, tensors_in
 from pytest_flops.engines.torch.intercept.mode import Args, CountingMode, Handler, Kwargs
+from pytest_flops.engines.torch.memory.allocations import Storage
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.model.peak import MemoryKind
 
-# These only allocate, copy and call the operators of `c10d`.
+# The operators of these namespaces only allocate, copy and call the operators of `c10d`.
 _MADE_OF_OTHERS = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 _WITHOUT_DATA = ("c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
-# In these, one rank may know the values that it sends while another has only an empty buffer.
+# In these collectives, one rank may know the values that it sends while another has only an empty buffer.
 _ONE_SIDED = ("broadcast", "permute")
 
 
@@ -35,6 +41,18 @@ class Collectives:
         self._settings = context.settings
         self._storages = context.meters.storages
         self._meter = OperatorMeter(context.meters, context.masks)
+        # These are the results of each asynchronous collective that nobody has waited for yet.
+        self._under_way: dict[dist.Work | None, weakref.WeakSet[Storage]] = {}
+
+    def install(self, patches: PatchTable) -> None:
+        compat.wrap_waits(patches, patches.guarded(self._wait))
+
+    def _wait(
+        self, original: Callable[..., bool], work: dist.Work, /, *args: object, **kwargs: object
+    ) -> bool:
+        if results := self._under_way.pop(work if work in self._under_way else None, None):
+            exchanges.record_wait(self._context.meters, list(results))
+        return original(work, *args, **kwargs)
 
     def handler_of(self, operator: Operator) -> Handler | None:
         if operator.func.namespace in _MADE_OF_OTHERS and not operator.is_composite:
@@ -46,6 +64,8 @@ class Collectives:
 
     def _take_apart(self, operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
         __tracebackhide__ = True
+        if operator.qualified_name == "_c10d_functional::wait_tensor":
+            exchanges.record_wait(self._context.meters, self._storages.under(args))
         with self._mode:
             result = compat.run_body(operator.func, *args, **kwargs)
         if not self._settings.executes and operator.func.namespace != "fsdp":
@@ -65,8 +85,28 @@ class Collectives:
     ) -> object:
         __tracebackhide__ = True
         group = compat.process_group(next(a for a in args if isinstance(a, torch.ScriptObject)))
-        exchange, is_fake = Exchange.of(signature, args, group.size()), compat.is_fake(group)
-        self._record(exchange, frame)
+        exchange, is_fake = Exchange.of(signature, args), compat.is_fake(group)
+        # Older versions lack this argument, and wait at once for a collective that should block.
+        is_async = operator.call(args, kwargs, None, self._context.masks)["async_op"] is not False
+        self._record(exchange, group, frame, is_async)
+        result = self._carry_out(signature, exchange, is_fake, operator, args, kwargs)
+        if is_async and result is not None:
+            # Holding a real rank's work would keep its tensors alive, so all such share one entry.
+            work = compat.work_in(result) if is_fake and not self._settings.is_watching else None
+            results = self._storages.under(exchange.results or exchange.operands)
+            self._under_way.setdefault(work, weakref.WeakSet()).update(results)
+        return result
+
+    def _carry_out(
+        self,
+        signature: Signature,
+        exchange: Exchange,
+        is_fake: bool,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
+        __tracebackhide__ = True
         if not self._can_run(exchange, is_fake):
             for tensor in exchange.results:
                 if not is_abstract(tensor):
@@ -84,21 +124,23 @@ class Collectives:
         _run_on_copies(operator, args, kwargs, signature)
         return _finished(operator, args)
 
-    def _record(self, exchange: Exchange, frame: Frame) -> None:
+    def _record(
+        self, exchange: Exchange, group: dist.ProcessGroup, frame: Frame, is_async: bool
+    ) -> None:
         reads = self._meter.read(exchange.operands, frame)
         writes = self._storages.under(exchange.results)
         for storage in writes:
             storage.is_derived |= any_derived(reads) or not reads
-        if exchange.kind == "all_reduce" and is_accumulating():  # one of DDP's buckets
+        if exchange.kind == "all_reduce" and is_accumulating():  # This is one of DDP's buckets.
             self._storages.classify(exchange.results, MemoryKind.GRADIENTS)
-        # Muted work is charged in another way, and no such charge includes communication.
-        if not frame.aside:
-            self._context.meters.recorder.write(
-                exchange.operation(), frame.node, frame.phase, reads, writes
-            )
+        operands, results = (
+            list(map(spec_of, one)) for one in (exchange.operands, exchange.results)
+        )
+        operation = exchanges.operation_of(exchange.kind, operands, results, group)
+        exchanges.record(self._context.meters, operation, frame, reads, writes, is_async)
 
     def _can_run(self, exchange: Exchange, is_fake: bool) -> bool:
-        """Real ranks must all answer alike, or some would wait for ever."""
+        """Every real rank must decide this in the same way, or some would wait for ever."""
         planner = self._context.planner
         if planner is None:
             return True
@@ -108,7 +150,7 @@ class Collectives:
         return not is_unknown and not any(map(is_abstract, exchange.results))
 
     def _is_deferred(self, exchange: Exchange, is_fake: bool) -> bool:
-        """Whether the results would be known if larger tensors were computed."""
+        """Returns whether the results would be known if larger tensors were computed."""
         forms = filter(None, map(self._context.values.form_of, exchange.operands))
         is_weight = any(isinstance(tensor, torch.nn.Parameter) for tensor in exchange.operands)
         is_possible = is_fake or exchange.kind not in _ONE_SIDED
@@ -116,7 +158,7 @@ class Collectives:
 
 
 def _finished(operator: Operator, args: Args, results: list[torch.Tensor] | None = None) -> object:
-    """What the operator returns: nothing, its work, or its results and its work."""
+    """Returns what the operator would: nothing, its work, or its results and its work."""
     count = len(schema_of(operator.func).returns)
     if not count:
         return None
@@ -125,11 +167,12 @@ def _finished(operator: Operator, args: Args, results: list[torch.Tensor] | None
 
 
 def _run_on_copies(operator: Operator, args: Args, kwargs: Kwargs, signature: Signature) -> None:
-    """A back end's thread lets go of its tensors when it likes, which would move the peak."""
+    """A back end's thread releases its tensors at a random time, so it gets only copies."""
     __tracebackhide__ = True
     copies = [nest.mapped(torch.clone, arg, torch.Tensor) for arg in args[:2]]
     result = operator.func(*copies, *args[2:], **kwargs)
-    compat.wait_for(result[-1] if isinstance(result, tuple) else result)
+    with activity.running(None):
+        compat.work_in(result).wait()
     if signature.writes is not None:
         written = tensors_in(args[signature.writes]), tensors_in(copies[signature.writes])
         for tensor, copy in zip(*written, strict=True):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_flops.common.loaded import loaded_types
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
+from pytest_flops.engines.shared.patching import Patches, wrapped
 from pytest_flops.engines.torch.compat import OpOverload, has_kernel
 
 FAKE_BACKEND = "fake"
+NEW_WORLD = "torch.distributed.distributed_c10d:_update_default_pg"  # It sets the default group.
 
 
 def _loaded(module: str, name: str) -> object:
@@ -37,7 +39,7 @@ def start_fake_world(size: int) -> None:
 
 
 def forget_meshes() -> None:
-    """Meshes of one shape are equal, so these caches would hand out one whose groups are gone."""
+    """Clears the caches that would hand out an earlier mesh of the same shape, with dead groups."""
     dispatcher = getattr(_loaded("tensor", "DTensor"), "_op_dispatcher", None)
     if dispatcher is not None:
         dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
@@ -55,18 +57,18 @@ def forget_meshes() -> None:
 
 
 def process_group(boxed: object) -> dist.ProcessGroup:
-    """Operators get their group as a TorchScript object."""
+    """Returns the group that an operator was given, which arrives as a TorchScript object."""
     return dist.ProcessGroup.unbox(boxed)  # type: ignore[arg-type]
 
 
-def is_fake(group: dist.ProcessGroup) -> bool:
+def is_fake(group: Any) -> bool:
     """A group that was made outside `torch.distributed`'s functions is taken for a real one."""
     name, _ = dist.distributed_c10d._world.pg_map.get(group, ("", None))
     return all(part.endswith(FAKE_BACKEND) for part in name.split(","))  # "cpu:fake,cuda:fake"
 
 
 def finished_work(results: list[torch.Tensor] | None = None) -> object:
-    """With `results`, its future has them as its value, and it keeps them alive."""
+    """Returns a work that is already done. Its future holds `results`, if there are any."""
     c10d = torch._C._distributed_c10d
     if results is None:
         return c10d.FakeWork().boxed()
@@ -75,13 +77,29 @@ def finished_work(results: list[torch.Tensor] | None = None) -> object:
     return vars(c10d)["_create_work_from_future"](future).boxed()
 
 
-def wait_for(boxed_work: object) -> None:
-    dist.Work.unbox(boxed_work).wait()  # type: ignore[arg-type]
+def work_in(result: object) -> dist.Work:
+    """Returns the work from an operator's result, as the object that the caller will be given."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return dist.Work.unbox(boxed)  # type: ignore[arg-type]
+
+
+def wrap_waits(patches: Patches, around: Callable[..., object]) -> None:
+    """Sends `work.wait()` through `around`. `Patches.set` cannot change a class of pybind11's."""
+    for cls in (dist.Work, torch._C._distributed_c10d.FakeWork):
+        if (original := vars(cls).get("wait")) is not None:
+            patches.callback(setattr, cls, "wait", original)
+            cls.wait = wrapped(cls.wait, around)  # type: ignore[method-assign]
+
+
+def rank_stride(group: dist.ProcessGroup) -> int:
+    """Returns the distance between the first two ranks of a group, in the default group."""
+    ranks = list(itertools.islice(dist.distributed_c10d._world.pg_group_ranks.get(group, ()), 2))
+    return abs(ranks[1] - ranks[0]) if len(ranks) == 2 else 1
 
 
 @functools.cache
 def body_key(op: OpOverload) -> torch._C.DispatchKey | None:
-    """Where an operator's kernel is registered. Calling one that is not there kills Python."""
+    """Returns the key of an operator's kernel. Calling a missing kernel would kill Python."""
     keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CPU"
     return next((getattr(torch._C.DispatchKey, key) for key in keys if has_kernel(op, key)), None)
 
@@ -93,36 +111,37 @@ def run_body(op: OpOverload, *args: object, **kwargs: object) -> object:
 
 
 def forget_work_on(tensor: torch.Tensor) -> None:
-    """PyTorch lists each result of a functional collective until someone waits for it."""
+    """Waits for a functional collective, whose result PyTorch keeps in a list until then."""
     run_body(torch.ops._c10d_functional.wait_tensor.default, tensor)
 
 
 # DTensor
 
-_PLANNING = {
-    ("tensor._sharding_prop", "ShardingPropagator"): (
-        "propagate_op_sharding_non_cached",
-        "_propagate_tensor_meta_non_cached",
+# These functions work out meshes and shardings, on fake tensors or on tables of ranks.
+PLANNING = {
+    "torch.distributed.tensor._sharding_prop": (
+        "ShardingPropagator.propagate_op_sharding_non_cached",
+        "ShardingPropagator._propagate_tensor_meta_non_cached",
     ),
-    ("device_mesh", "DeviceMesh"): ("__init__", "__getitem__", "mesh", "_flatten", "_unflatten"),
-    ("tensor", "_utils"): ("_compute_local_shape_and_global_offset",),
-    ("tensor", "_redistribute"): ("_gen_transform_infos_non_cached",),
+    "torch.distributed.device_mesh": tuple(
+        f"DeviceMesh.{name}"
+        for name in ("__init__", "__getitem__", "mesh", "_flatten", "_unflatten")
+    ),
+    "torch.distributed.tensor._utils": ("_compute_local_shape_and_global_offset",),
+    "torch.distributed.tensor._redistribute": ("_gen_transform_infos_non_cached",),
 }
+# DTensor calls this to move a tensor's sharding from one dimension to another.
+SWAPS = {"torch.distributed.tensor._collective_utils": ("shard_dim_alltoall",)}
 
 
-def planning_functions() -> Iterator[types.FunctionType]:
-    """Those that work out meshes and shardings, on fake tensors or on tables of ranks."""
-    for place, names in _PLANNING.items():
-        for name in names:
-            found = getattr(_loaded(*place), name, None)
-            if isinstance(function := getattr(found, "fget", found), types.FunctionType):
-                yield function
-
-
-def shard_swap_function() -> types.FunctionType | None:
-    """What DTensor calls to move a tensor's sharding from one dimension to another."""
-    function = _loaded("tensor._collective_utils", "shard_dim_alltoall")
-    return function if isinstance(function, types.FunctionType) else None
+def functions_at(module: str, paths: Sequence[str]) -> Iterator[types.FunctionType]:
+    """Yields those functions and property getters of a loaded module that this version has."""
+    for path in paths:
+        found: object = sys.modules[module]
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if isinstance(function := getattr(found, "fget", found), types.FunctionType):
+            yield function
 
 
 def all_to_all(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -135,19 +154,16 @@ def all_to_all(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
 # FSDP2
 
-_FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
+FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
-def wrap_fsdp_transfers(patches: Patches, around: Callable[..., object]) -> bool:
-    """Gathering and reducing go through `around(original, group, ...)`. False without FSDP."""
-    classes = loaded_types(_FSDP_GROUP)
-    for cls in classes:
-        for name in ("unshard", "wait_for_unshard", "reshard", "post_backward"):
-            patches.wrap(cls, name, around)
-        # With replicas, older versions insist on an event, which a CPU's stream does not give.
-        patches.set(torch.cpu.Stream, "record_event", lambda stream, event=None: torch.cpu.Event())
-        patches.wrap(cls, "finalize_backward", _with_its_own_stream)
-    return bool(classes)
+def wrap_fsdp_transfers(patches: PatchTable, around: Callable[..., object]) -> None:
+    """Sends gathering and reducing through `around(original, group, ...)`."""
+    for name in ("unshard", "wait_for_unshard", "reshard", "post_backward"):
+        patches.apply(Patch(f"{FSDP_MODULE}:FSDPParamGroup.{name}", around))
+    patches.apply(Patch(f"{FSDP_MODULE}:FSDPParamGroup.finalize_backward", _with_its_own_stream))
+    # With replicas, older versions insist on an event, which a CPU's stream does not give.
+    patches.set(torch.cpu.Stream, "record_event", lambda stream, event=None: torch.cpu.Event())
 
 
 def _with_its_own_stream(original: Callable[[object], None], group: Any) -> None:
@@ -163,9 +179,10 @@ class FsdpGroup:
     def __init__(self, group: Any) -> None:
         self.modules: Sequence[torch.nn.Module] = group.modules
         self._weights = group.fsdp_params
+        self.is_offloaded = any(weight.offload_to_cpu for weight in self._weights)
 
     def gathered(self) -> list[object]:
-        """The copies of the weights that FSDP keeps beside their shards, at least for a while."""
+        """Returns the copies of the weights that FSDP keeps beside their shards for a while."""
         names = (
             "all_gather_outputs",
             "_unsharded_inner_tensors",
@@ -174,20 +191,25 @@ class FsdpGroup:
         )
         return [getattr(weight, name, None) for weight in self._weights for name in names]
 
-    def gradients(self) -> list[torch.Tensor | None]:
-        return [weight.sharded_param.grad for weight in self._weights]
+    def shards(self) -> list[torch.Tensor]:
+        return [weight.sharded_param for weight in self._weights]
+
+    def unreduced_gradients(self) -> list[object]:
+        """Returns the whole gradients, which FSDP keeps while it is told not to reduce them."""
+        return [
+            (weight.unsharded_accumulated_grad, getattr(gathered, "grad", None))
+            for weight in self._weights
+            for gathered in [getattr(weight, "_unsharded_param", None)]
+        ]
 
 
 # DDP
 
-
-def wrap_ddp_forward(patches: Patches, around: Callable[..., object]) -> None:
-    """What DDP does before its module's call goes through `around(original, ddp, ...)`."""
-    patches.wrap(DistributedDataParallel, "_pre_forward", around)
+DDP_FORWARD = "torch.nn.parallel:DistributedDataParallel._pre_forward"
 
 
 def allow_sync_batch_norm(patches: Patches) -> None:
-    """DDP's constructor refuses such a layer on a CPU."""
+    """Lets DDP wrap a `SyncBatchNorm`, which its constructor refuses on a CPU."""
     patches.set(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *modules: None)
 
 
@@ -206,23 +228,24 @@ def halves_gradients(hook: object) -> bool:
     )
 
 
-def buckets(ddp: Any, weights: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """As DDP groups gradients that come in this order."""
-    c10d: Any = dist  # its stubs lack these names
+def bucket_limits(ddp: Any) -> Sequence[int]:
+    """Returns the bytes at which each bucket is full. The last limit holds for all further ones."""
+    c10d: Any = dist  # The stubs of `torch.distributed` lack its private names.
     if hasattr(ddp, "_bucket_config"):
         config = ddp._bucket_config
-        limits = config.per_bucket_bytes_caps or (
-            config.first_bucket_bytes_cap,
-            config.bucket_bytes_cap,
-        )
-    elif ddp.bucket_bytes_cap_default:
-        limits = c10d._DEFAULT_FIRST_BUCKET_BYTES, ddp.bucket_bytes_cap
-    else:
-        limits = (ddp.bucket_bytes_cap,)
-    groups, _ = c10d._compute_bucket_assignment_by_size(weights, list(limits))
+        usual = config.first_bucket_bytes_cap, config.bucket_bytes_cap
+        return tuple(config.per_bucket_bytes_caps or usual)
+    first = c10d._DEFAULT_FIRST_BUCKET_BYTES if ddp.bucket_bytes_cap_default else None
+    return first or ddp.bucket_bytes_cap, ddp.bucket_bytes_cap
+
+
+def buckets(ddp: Any, weights: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Returns the buckets that DDP's constructor makes for these weights."""
+    assign = vars(dist)["_compute_bucket_assignment_by_size"]
+    groups, _ = assign(weights, list(bucket_limits(ddp)))
     return [[weights[index] for index in group] for group in groups]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call this inside a backward pass."""
+    """Has autograd call `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,15 +1,67 @@
-"""What each of PyTorch's collective operators sends and receives."""
+"""What each of PyTorch's collective operators sends and receives, and how that is recorded.
+
+A collective in the running lane blocks it. An asynchronous one goes to a lane of its own, and
+holds up only the calls that use its blocks. A wait is such a call.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from pytest_flops.engines.torch.forms import bytes_of, spec_of, tensors_in
-from pytest_flops.model.operation import Collective, Operation
+from pytest_flops.engines.torch import callers
+from pytest_flops.engines.torch.distributed import compat
+from pytest_flops.engines.torch.forms import tensors_in
+from pytest_flops.engines.torch.memory.allocations import Storage
+from pytest_flops.engines.torch.ownership import Frame
+from pytest_flops.engines.torch.recording.meters import Meters
+from pytest_flops.model.operation import Collective, Kernel, Operation
+from pytest_flops.model.spec import Spec
+
+NETWORK_LANE = 1
+_WAIT = Operation("wait", kernel=Kernel.COLLECTIVE, launches=0)
+
+
+def operation_of(
+    kind: str, operands: Sequence[Spec], results: Sequence[Spec], group: dist.ProcessGroup
+) -> Operation:
+    sent, received = (sum(spec.nbytes for spec in specs) for specs in (operands, results))
+    return Operation(
+        kind,
+        tuple(operands),
+        tuple(results),
+        moved_bytes=sent + received,
+        collective=Collective(kind, sent, received, group.size(), compat.rank_stride(group)),
+        kernel=Kernel.COLLECTIVE,
+        source=callers.model_line(),
+    )
+
+
+def record(
+    meters: Meters,
+    operation: Operation,
+    frame: Frame,
+    reads: Iterable[Storage] = (),
+    writes: Iterable[Storage] = (),
+    is_async: bool = False,
+) -> None:
+    """A collective counts in a muted frame too, since no declared cost includes communication."""
+    recorder, lane = meters.recorder, meters.recorder.lane
+    if not frame.aside:
+        recorder.lane = lane or NETWORK_LANE * is_async
+        recorder.write(operation, frame.node, frame.phase, reads, writes)
+        recorder.lane = lane
+
+
+def record_wait(meters: Meters, storages: Iterable[Storage]) -> None:
+    """The wait has the blocks as its writes, since a read could make activations of them."""
+    frame = meters.ownership.here()
+    if not frame.aside:
+        meters.recorder.write(_WAIT, frame.node, frame.phase, (), storages)
 
 
 class Signature(NamedTuple):
@@ -24,7 +76,8 @@ def _each(names: str, signature: Signature) -> dict[str, Signature]:
     return {f"c10d::{name}": signature for name in names.split()}
 
 
-# A collective with a root counts as the kind that moves as many bytes for that root.
+# A collective with a root, such as `gather`, counts as the kind that moves as many bytes as its
+# root does.
 SIGNATURES = {
     **_each("allreduce_ allreduce_coalesced_", Signature("all_reduce", 0, 0)),
     **_each(
@@ -52,27 +105,16 @@ class Exchange:
     kind: str
     operands: list[torch.Tensor]
     results: list[torch.Tensor]
-    group_size: int
 
     @classmethod
-    def of(cls, signature: Signature, args: Sequence[object], group_size: int) -> Exchange:
+    def of(cls, signature: Signature, args: Sequence[object]) -> Exchange:
         operands, results = ([] if at is None else tensors_in(args[at]) for at in signature[1:])
-        return cls(signature.kind, operands, results, group_size)
-
-    def operation(self) -> Operation:
-        sent, received = sum(map(bytes_of, self.operands)), sum(map(bytes_of, self.results))
-        return Operation(
-            self.kind,
-            tuple(map(spec_of, self.operands)),
-            tuple(map(spec_of, self.results)),
-            moved_bytes=sent + received,
-            collective=Collective(self.kind, sent, received, self.group_size),
-        )
+        return cls(signature.kind, operands, results)
 
     def echo(self) -> None:
-        """Fill the results from the operands, where fake ranks would leave them uninitialised.
+        """Fills the results from the operands, since fake ranks would leave them uninitialised.
 
-        So a rank gets as many tokens from an all-to-all as it sends, which is an even load.
+        A rank thus gets as many tokens from an all-to-all as it sends, which is an even load.
         """
         for index, result in enumerate(self.results):
             source = self.operands[index % len(self.operands)] if self.operands else None

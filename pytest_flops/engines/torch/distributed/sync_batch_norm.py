@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch.compat import is_on_gpu
+from pytest_flops.engines.torch.distributed import exchanges
 from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.model.spec import Spec
-from pytest_flops.model.tree import Node
 
 
 class SyncBatchNorms:
@@ -22,24 +22,26 @@ class SyncBatchNorms:
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
 
-    def install(self, patches: Patches) -> None:
-        patches.wrap(nn.SyncBatchNorm, "forward", self._forward)
+    def install(self, patches: PatchTable) -> None:
+        patches.apply(Patch("torch.nn:SyncBatchNorm.forward", self._forward))
 
     def _forward(
         self, original: Callable[..., object], layer: nn.SyncBatchNorm, input: torch.Tensor
     ) -> object:
         __tracebackhide__ = True
-        is_synced = layer.training and dist.is_initialized()
-        if not (self._meters.activity.is_on and is_synced) or is_on_gpu(input):
+        if not (layer.training and dist.is_initialized()) or is_on_gpu(input):
             return original(layer, input)
-        ranks, channels = dist.get_world_size(layer.process_group), layer.num_features
-        record = functools.partial(self._record, self._meters.ownership.here().node, ranks)
-        # Each channel's mean and deviation, and the size of the batch.
-        record("all_gather", 2 * channels + 1, ranks * (2 * channels + 1))
+        group, channels = layer.process_group or dist.group.WORLD, layer.num_features
+        owner = self._meters.ownership.here().node
+
+        def record(kind: str, sent: int, received: int) -> None:
+            operation = exchanges.operation_of(kind, [Spec((sent,))], [Spec((received,))], group)
+            frame = dataclasses.replace(self._meters.ownership.here(), node=owner)
+            exchanges.record(self._meters, operation, frame)
+
+        # Each rank sends the mean and the deviation of each channel, and the size of its batch.
+        record("all_gather", 2 * channels + 1, group.size() * (2 * channels + 1))
         if input.requires_grad and torch.is_grad_enabled():
-            input = input.view_as(input)  # so that the hook is for this call's gradient alone
+            input = input.view_as(input)  # A hook on the view sees this call's gradient alone.
             input.register_hook(lambda _: record("all_reduce", 2 * channels, 2 * channels))
         return super(nn.SyncBatchNorm, layer).forward(input)
-
-    def _record(self, owner: Node, ranks: int, kind: str, sent: int, received: int) -> None:
-        self._meters.collective(owner, kind, Spec((sent,)), Spec((received,)), ranks)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_flops.engines.torch import callers
 from pytest_flops.engines.torch.activity import Activity
 from pytest_flops.engines.torch.memory.storages import Storages
 from pytest_flops.engines.torch.ownership import Ownership
 from pytest_flops.engines.torch.recording.fused import FusedCalls
 from pytest_flops.engines.torch.recording.recorder import Recorder
-from pytest_flops.model.operation import Collective, Kernel, Operation
-from pytest_flops.model.spec import Spec
-from pytest_flops.model.tree import Node, Tree, Uncounted
+from pytest_flops.model.tree import Tree, Uncounted
 
 
 @dataclass(frozen=True)
@@ -31,18 +28,3 @@ class Meters:
         frame = self.ownership.here()
         if not frame.muted:
             self.tree.cannot_count(Uncounted(op, frame.node.path, reason, target=target))
-
-    def collective(self, owner: Node, kind: str, operand: Spec, result: Spec, ranks: int) -> None:
-        """Count an exchange that a real step would make, and that no operator shows."""
-        frame = self.ownership.here()
-        operation = Operation(
-            kind,
-            (operand,),
-            (result,),
-            moved_bytes=operand.nbytes + result.nbytes,
-            collective=Collective(kind, operand.nbytes, result.nbytes, ranks),
-            kernel=Kernel.COLLECTIVE,
-            source=callers.model_line(),
-        )
-        if not frame.aside:
-            self.recorder.write(operation, owner, frame.phase)

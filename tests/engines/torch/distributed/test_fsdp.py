@@ -167,14 +167,15 @@ def test_a_training_step_on_the_meta_device(mesh, way):
         if device == "meta" and way == "step":
             reports.append(pytest_flops.count.using(step=True)(step, model, X))
             continue
-        with pytest_flops.count.watch(model) as watched:
-            step(model, x)
+        for _ in range(2 if way == "step" else 1):  # A counted step is one after the first.
+            optimizer.zero_grad()
+            with pytest_flops.count.watch(model) as watched:
+                step(model, x)
         reports.append(watched.report)
     real, abstract = reports
     assert (abstract.matmul.total, abstract.executed) == (5 * PRODUCT, False)
     assert figures(abstract) | {"peak_bytes": real.peak_bytes} == figures(real)
-    state = 2 * real.weight_bytes if way == "step" else 0  # which a later step begins with
-    assert real.peak_bytes <= abstract.peak_bytes == pytest.approx(real.peak_bytes + state, abs=8)
+    assert abstract.peak_bytes == pytest.approx(real.peak_bytes, abs=8)
 
 
 def test_a_frozen_layer_is_prefetched_for_a_gradient_that_never_reaches_it(count, mesh):
