@@ -318,5 +318,5 @@ def _fused_operation(root: Operation, kernel: Kernel, moved_bytes: int) -> Opera
     """Return the record of a fused kernel, or with `Kernel.NONE` of a call's bare work in one."""
     if kernel is Kernel.NONE:
         return dataclasses.replace(root, kernel=kernel, launches=0, moved_bytes=0)
-    name = f"fused_{root.name}"
+    name = f"fused_{root.name.lstrip('_')}"
     return Operation(name, root.operands, root.results, moved_bytes=moved_bytes, kernel=kernel)

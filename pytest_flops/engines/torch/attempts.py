@@ -12,9 +12,10 @@ import torch
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.common.text import first_few
 from pytest_flops.engines.shared import patching
-from pytest_flops.engines.torch import activity, callers
+from pytest_flops.engines.torch import activity, callers, compiled
 from pytest_flops.engines.torch.abstract.values import NeedsValues, Read
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
+from pytest_flops.engines.torch.compiled.eager_figures import take_eager_figures
 from pytest_flops.engines.torch.forms import CPU, real_device
 from pytest_flops.engines.torch.isolation import caches, process
 from pytest_flops.engines.torch.passes import Step, drops_graph
@@ -39,6 +40,23 @@ def count(
     __tracebackhide__ = True
     limits = None if options.execute == "always" else USUAL
     settings = Settings(options, device_of(model), limits, options.execute == "sample")
+    run = _complete_run(model, args, kwargs, settings)
+    if run.context.meters.recorder.met_compiled_code:
+        settings = dataclasses.replace(run.context.settings, compiles=True)
+        try:
+            eager, run = run, _complete_run(model, args, kwargs, settings)
+        except Exception as error:
+            compiled.give_up(run.tree, error)
+        else:
+            take_eager_figures(run.trace, eager.trace)
+    return run.close()
+
+
+def _complete_run(
+    model: object, args: tuple[object, ...], kwargs: dict[str, object], settings: Settings
+) -> Run:
+    """Return the first attempt that gets to the end of the step."""
+    __tracebackhide__ = True
     attempts = _Attempts(settings)
     for _ in range(_MOST_ATTEMPTS):
         run = Run(model, attempts.settings)
@@ -50,7 +68,8 @@ def count(
                 raise
         else:
             if not attempts.starts_again(run):
-                return attempts.finish(run)
+                attempts.finish(run)
+                return run
     reasons = "".join(f"\n  {reason}" for reason in attempts.reasons)
     raise FlopsError(
         f"The count was started {_MOST_ATTEMPTS} times, and each time the model needed something "
@@ -96,7 +115,9 @@ class _Attempts:
         if read.deferred and self.settings.limits == USUAL:
             self.settings = dataclasses.replace(self.settings, limits=RAISED)
             self._note(f"with larger real tensors: {read}")
-        elif run.context.values.can_execute and not self.settings.executes:
+        elif run.context.values.can_execute and not (
+            self.settings.executes or self.settings.compiles
+        ):
             self.settings = dataclasses.replace(self.settings, limits=None, samples=False)
             self._note(f"and went on by executing the model: {read}")
         else:
@@ -107,7 +128,7 @@ class _Attempts:
         self.reasons.append(f"{_STARTED_AGAIN} {how}")
         _log.debug("%s", self.reasons[-1])
 
-    def finish(self, run: Run) -> Tree:
+    def finish(self, run: Run) -> None:
         tree = run.tree
         for item in self._hidden_work:  # A cache may keep the model from doing that work twice.
             tree.cannot_count(item)
@@ -122,7 +143,6 @@ class _Attempts:
                 f"The cache of {first_few(names, 3)} holds tensors. The count empties it, and "
                 "starts again if it was filled, so that the work of building them always counts."
             )
-        return run.close()
 
 
 def _list_unseen_work(tree: Tree, reads: list[Read]) -> None:

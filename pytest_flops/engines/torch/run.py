@@ -59,7 +59,7 @@ class Run:
         self.tree = Tree(
             "torch", settings.options.named_device, executed=settings.executes, training=training
         )
-        self._trace = Trace(self.tree)
+        self.trace = Trace(self.tree)
         self._leaves: list[torch.Tensor] = []
         self.cached_tables: list[CachedTable] = []  # The pass has used these function caches.
         self.context = self._context(settings)
@@ -67,7 +67,7 @@ class Run:
         self.escapes = Escapes(self.context, self.modules.modules)
 
     def _context(self, settings: Settings) -> Context:
-        trace, journal, leaves = self._trace, Journal(not settings.is_watching), self._leaves
+        trace, journal, leaves = self.trace, Journal(not settings.is_watching), self._leaves
 
         def on_gradient(leaf: torch.Tensor) -> None:
             journal.before_gradient(leaf)
@@ -132,4 +132,4 @@ class Run:
 
     def close(self) -> Tree:
         self.context.meters.storages.real.close()
-        return measure(self._trace)
+        return measure(self.trace)

@@ -34,6 +34,7 @@ class Settings:
     samples: bool = False  # random numbers stand for the computed values that the model reads
     needs_graph: bool = False  # The module cannot run under `no_grad`.
     is_block: bool = False  # The code is a `watch` block, which cannot be started again.
+    compiles: bool = False  # The pass follows `torch.compile`, after an eager pass has met it.
 
     @property
     def executes(self) -> bool:

@@ -24,6 +24,7 @@ class Recorder:
         self.trace, self.tree = trace, trace.tree
         self.lane = 0  # The calls from now on run in this lane.
         self.graph: object = None  # The calls from now on belong to this compiled graph.
+        self.met_compiled_code = False  # An eager pass has run code under `torch.compile`.
         self.is_in_backward = False
         self.left_out: list[Block] = []  # These are no activations, such as a loss's memory.
         self._events = trace.events

@@ -1,0 +1,350 @@
+"""The private APIs of Dynamo, AOTAutograd and Inductor, and what differs between their versions."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import gc
+import importlib
+import inspect
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pytest_flops.engines.shared.patching import Function, Patches
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"torch.{name}")
+
+
+_C: Any = torch._C
+_dynamo = _module("_dynamo")
+_convert = _module("_dynamo.convert_frame")
+_eval_frame = _module("_dynamo.eval_frame")
+_symbolic = _module("_dynamo.symbolic_convert")
+_builder = _module("_dynamo.variables.builder")
+_types = _module("_dynamo.types")
+
+# Frames
+
+CHOOSE_CALLBACK = "torch._dynamo.eval_frame:_callback_from_stance"
+# These decide how to wrap a module by the file of its `forward`, so they must see the real one.
+WRAP_FOR_COMPILING = (
+    "torch._dynamo.eval_frame:_TorchDynamoContext.__call__",
+    "torch._dynamo.eval_frame:OptimizedModule._initialize",
+)
+# Dynamo lets these out only if the user has forbidden graph breaks or recompilations.
+REFUSALS = (_dynamo.exc.Unsupported, _dynamo.exc.UserError, _dynamo.exc.FailOnRecompileLimitHit)
+is_skipped: Callable[[types.CodeType], bool] = _dynamo.trace_rules.check
+
+
+def stance() -> Any:
+    return _eval_frame._stance
+
+
+def _wrapped_by(wrapper: object) -> Any:
+    older = getattr(wrapper, "_torchdynamo_orig_callable", None)
+    return getattr(wrapper, "_torchdynamo_orig_backend", older)
+
+
+def users_backend(callback: object) -> tuple[object, str, Mapping[str, object], bool]:
+    """Return the backend of a region, its name, its Inductor options, and `fullgraph`."""
+    converter = _wrapped_by(callback)
+    backend = _wrapped_by(_wrapped_by(converter))
+    name = getattr(backend, "compiler_name", None) or _wrapped_by(converter)._compiler_name
+    options = backend.config if isinstance(backend, torch._TorchCompileInductorWrapper) else {}
+    return backend, str(name), options, isinstance(converter, _convert.ConvertFrameAssert)
+
+
+def with_backend(callback: Any, backend: Function, allows_breaks: bool = False) -> Function:
+    """Return a callback that converts frames as this one does, for another backend."""
+    converter = _wrapped_by(callback)._clone_with_backend(backend)
+    if allows_breaks:
+        converter = _convert.convert_frame(backend, callback.hooks)
+    wrapper: Function = _convert.catch_errors_wrapper(converter, callback.hooks)
+    return wrapper
+
+
+def skip_frame(with_callees: bool) -> object:
+    actions = _types.FrameAction
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    return _types.ConvertFrameReturn(_types.FrameExecStrategy(actions.SKIP, callees))
+
+
+def replace_guards(guarded_code: Any, check: Callable[[dict[str, object]], bool]) -> None:
+    """Have Dynamo ask `check(locals)` whether this code fits a frame, and not its own guards."""
+    original = guarded_code.guard_manager
+    manager = guarded_code.guard_manager = copy.copy(original)
+    manager.root = manager.diff_guard_root = root = type(original)().root
+    manager.check_verbose = original.check_verbose
+    try:
+        root.add_lambda_guard(check, ["check"], None)
+    except TypeError:  # Older versions take no stack.
+        root.add_lambda_guard(check, ["check"])
+
+
+@contextlib.contextmanager
+def own_caches(met: Sequence[types.CodeType]) -> Iterator[None]:
+    """Give the block a Dynamo that knows nothing, and forget what it learns of the code in `met`.
+
+    Dynamo keeps its results on the code objects, where they cannot be set aside. So a function
+    that it has compiled for the user gets a copy of its code for the time of the block.
+    """
+    pgo, utils = _module("_dynamo.pgo"), _module("_dynamo.utils")
+    seen = (reference() for reference in _convert.input_codes.seen)
+    used = {id(code): code for code in seen if code is not None and not is_skipped(code)}
+
+    def fresh(code: types.CodeType) -> types.CodeType:
+        inner = (fresh(one) if isinstance(one, types.CodeType) else one for one in code.co_consts)
+        return code.replace(co_consts=tuple(inner))
+
+    def is_used(code: object) -> bool:
+        is_code = isinstance(code, types.CodeType)
+        return is_code and (id(code) in used or any(map(is_used, code.co_consts)))  # type: ignore[attr-defined]
+
+    with Patches() as patches:
+        copies: dict[int, types.CodeType] = {}  # Closures of one definition must share their code.
+        for function in gc.get_objects() if used else ():
+            if type(function) is types.FunctionType and is_used(code := function.__code__):
+                patches.callback(setattr, function, "__code__", code)
+                function.__code__ = copies.setdefault(id(code), fresh(code))
+        patches.set(_convert, "input_codes", _convert.Tracker())
+        patches.set(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState))
+        patches.set(_convert, "put_code_state", lambda: None)
+        patches.callback(utils.counters.update, copy.deepcopy(utils.counters))
+        patches.callback(utils.counters.clear)
+        reasons = utils.graph_break_reasons
+        patches.callback(reasons.__delitem__, slice(len(reasons), None))
+        try:
+            yield
+        finally:
+            for code in met:
+                _C._dynamo.eval_frame.reset_code(code)
+
+
+def configure(patches: Patches) -> None:
+    """Change the settings that would hide a failure, or do work of their own in a counted pass."""
+    patches.enter_context(_dynamo.config.patch(suppress_errors=False))
+    config = _module("_functorch.config")
+    wanted = {"check_custom_op_aliasing": False, "force_non_lazy_backward_lowering": True}
+    patches.enter_context(config.patch({k: v for k, v in wanted.items() if hasattr(config, k)}))
+
+
+@contextlib.contextmanager
+def modes_hidden(is_ours: Callable[[object], bool]) -> Iterator[None]:
+    """Take off the dispatch modes, under which Dynamo skips frames, and our function modes."""
+    dispatch = torch.utils._python_dispatch
+    stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    with Patches() as patches:
+        patches.enter_context(dispatch._disable_current_modes())
+        for flag in ("non_infra_torch_dispatch_mode", "any_mode_without_ignore_compile_internals"):
+            patches.set(dispatch, f"_is_in_{flag}", False)
+        patches.callback(_dynamo.utils.set_torch_function_mode_stack, stack)
+        _dynamo.utils.set_torch_function_mode_stack([one for one in stack if not is_ours(one)])
+        yield
+
+
+def hide_optimizer_hooks(patches: Patches, is_ours: Callable[[object], bool]) -> None:
+    optimizer = _module("optim.optimizer")
+    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+        hooks = getattr(optimizer, name)
+        patches.set(
+            optimizer, name, type(hooks)(one for one in hooks.items() if not is_ours(one[1]))
+        )
+
+
+# Tracing
+
+
+def accept_as_plain_tensor(patches: Patches, cls: type) -> None:
+    """Have Dynamo trace this subclass as if it were `torch.Tensor`."""
+
+    def wrap_proxy(original: Function, /, *args: object, **kwargs: object) -> object:
+        if kwargs.get("subclass_type") is cls:
+            del kwargs["subclass_type"]
+        return original(*args, **kwargs)
+
+    builder = _builder.VariableBuilder
+    table = {**builder._type_dispatch(), cls: builder.wrap_tensor}
+    patches.set(builder, "_type_dispatch", staticmethod(lambda: table))
+    patches.wrap(_builder, "wrap_fx_proxy", wrap_proxy)
+    patches.set(cls, "untyped_storage", Patches.ABSENT)
+
+
+def accept_as_gradient(patches: Patches, cls: type) -> None:
+    """Let a compiled backward pass take this subclass where it expects `torch.Tensor`."""
+
+    def coerce(tensor: object, metadata: object, expected: object = None) -> object:
+        return tensor if expected in (None, torch.Tensor) else None
+
+    patches.set(cls, "__coerce_same_metadata_as_tangent__", coerce)
+
+
+def on_module(patches: Patches, notify: Callable[[torch.nn.Module], None]) -> None:
+    """Call `notify` with each module that Dynamo meets, before it reads the weights."""
+
+    def wrap_module(original: Function, builder: object, module: torch.nn.Module) -> object:
+        notify(module)
+        return original(builder, module)
+
+    patches.wrap(_builder.VariableBuilder, "wrap_module", wrap_module)
+
+
+def refuse_inlining(patches: Patches, is_refused: Callable[[types.CodeType], bool]) -> None:
+    """Have Dynamo break the graph at a call of such code."""
+
+    def check(function: Any) -> object:
+        if is_refused(function.get_code()):
+            raise _dynamo.exc.Unsupported("pytest-flops counts this call outside the graph")
+        return original(function)
+
+    original = _symbolic.InliningInstructionTranslator.check_inlineable
+    patches.set(_symbolic.InliningInstructionTranslator, "check_inlineable", staticmethod(check))
+
+
+def on_graph_break(
+    patches: Patches, notify: Callable[[str, Sequence[traceback.FrameSummary]], None]
+) -> None:
+    """Call `notify` with the reason and the user's stack of each graph break and refused frame."""
+
+    def log(original: Function, /, *args: object, **kwargs: Any) -> object:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        error = given.get("exc")
+        stack = getattr(error, "real_stack", None) or given.get("user_stack")
+        reason = str(getattr(error, "msg", None) or given["reason"])
+        notify(reason, stack or torch._guards.TracingContext.extract_stack())
+        return original(*args, **kwargs)
+
+    def convert(original: Function, code: types.CodeType, /, *args: object, **kw: object) -> object:
+        try:
+            return original(code, *args, **kw)
+        except REFUSALS as error:
+            start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+            notify(str(getattr(error, "msg", error)), getattr(error, "real_stack", None) or [start])
+            raise
+
+    base = _symbolic.InstructionTranslatorBase
+    patches.wrap(base if hasattr(base, "log_graph_break") else _symbolic, "log_graph_break", log)
+    patches.wrap(_convert, "_compile", convert)
+
+
+def report_device(
+    patches: Patches, device: torch.device, is_told: Callable[[Mapping[str, object]], bool]
+) -> None:
+    """Tell traced code, if `is_told(globals)`, that every tensor is on this device."""
+    variable, constant = _dynamo.variables.TensorVariable, _dynamo.variables.ConstantVariable
+    answers = {"device": device, "is_cuda": True, "is_cpu": False}
+
+    def attribute(original: Function, tensor: object, translator: Any, name: str) -> object:
+        if name in answers and is_told(translator.output.current_tx.f_globals):
+            return constant.create(answers[name])
+        return original(tensor, translator, name)
+
+    method = "var_getattr" if "var_getattr" in vars(variable) else "tp_getattro_impl"
+    patches.wrap(variable, method, attribute)
+
+
+def on_node(patches: Patches, around: Function) -> None:
+    """Each new node will be tried through `around(original, tracer, node, args, kwargs, _)`."""
+    patches.wrap(_dynamo.utils, "run_node", around)
+
+
+def treat_as_constant(function: Function) -> None:
+    """Have Dynamo call this function while it traces, and not look into it."""
+    _dynamo.assume_constant_result(function)
+
+
+def prime_tables() -> None:
+    """Dynamo lists PyTorch's functions once, by identity, so it must not find ours there."""
+    _dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+# Graphs
+
+
+def ahead_of_time(
+    graph: GraphModule,
+    inputs: Sequence[object],
+    forward: Callable[[GraphModule], Function],
+    backward: Callable[[GraphModule], Function],
+    inductor_options: Mapping[str, object] | None,
+) -> Function:
+    """Differentiate and partition a graph, as Inductor does if its options are given."""
+    config = _module("_functorch.config")
+    partition = _module("_functorch.partitioners").min_cut_rematerialization_partition
+
+    def compiler(make: Callable[[GraphModule], Function]) -> Function:
+        def compile_graph(graph: GraphModule, inputs: object) -> Function:
+            run = make(graph)
+
+            def boxed(arguments: list[object]) -> object:
+                return run(arguments)
+
+            boxed._boxed_call = True  # type: ignore[attr-defined]
+            return boxed
+
+        return compile_graph
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(unlift_effect_tokens=True))
+        table = {}
+        if inductor_options is not None:
+            stack.enter_context(_module("_inductor.config").patch(dict(inductor_options)))
+            table = _module("_inductor.decomposition").select_decomp_table()
+        compiled: Function = _module("_dynamo.backends.common").aot_autograd(
+            fw_compiler=compiler(forward),
+            bw_compiler=compiler(backward),
+            decompositions={op: rule for op, rule in table.items() if op not in _PRODUCTS},
+            partition_fn=lambda *args, **kwargs: partition(*args, **kwargs, compiler="inductor"),
+            keep_inference_input_mutations=True,
+        )(graph, inputs)
+    return compiled
+
+
+# Inductor rewrites some small products of CPU tensors as sums, which it does not do on a GPU.
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
+
+
+def restore_in_place_updates(graph: GraphModule) -> None:
+    """AOTAutograd turns an update of a cache into a copy of all of it, and Inductor undoes that."""
+    reinplace = _module("_inductor.fx_passes.reinplace").reinplace_inplaceable_ops
+    fake_mode = torch._guards.TracingContext.get().fake_mode
+    with _module("_inductor.virtualized").V.set_fake_mode(fake_mode):
+        if "fake_tensor_updater" in inspect.signature(reinplace).parameters:
+            updater = _module("_inductor.fx_utils").FakeTensorUpdater
+            is_given_module = "gm" in inspect.signature(updater).parameters
+            reinplace(updater(graph if is_given_module else graph.graph), graph.graph)
+        else:
+            reinplace(graph.graph)
+
+
+def disabled(function: Function) -> Function:
+    """Return the function, with Dynamo turned off for its calls."""
+    wrapper: Function = _dynamo.disable(function)
+    return wrapper
+
+
+def module_ids(node: Node) -> list[int] | None:
+    """Return the ids of the modules that made a node, outermost first, if it has a source."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return [] if node.meta.get("stack_trace") else None
+    keys = (key.partition("@")[0] for key in stack)
+    return [int(key) for key in keys if key.isdigit()]
+
+
+def is_gradient(node: Node) -> bool:
+    return node.op == "placeholder" and node.name.startswith("tangents")
+
+
+def plain_kernel(target: object) -> Function | None:
+    """Return the Python body of a higher-order operator, which no dispatch mode can take whole."""
+    if not isinstance(target, torch._ops.HigherOrderOperator):
+        return None
+    return target.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd)

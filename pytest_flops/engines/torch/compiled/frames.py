@@ -1,0 +1,173 @@
+"""Letting Dynamo convert the frames of compiled code, and recording what it could not convert."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_flops.common import nest
+from pytest_flops.engines.shared.patch_table import Patch
+from pytest_flops.engines.shared.patching import Function, Patches
+from pytest_flops.engines.torch.abstract.weightless import Weightless
+from pytest_flops.engines.torch.compiled import compat, tracing
+from pytest_flops.engines.torch.compiled.graphs import Backend
+from pytest_flops.engines.torch.compiled.owners import Owners
+from pytest_flops.engines.torch.intercept.wiring import Wiring
+from pytest_flops.model.operation import Kernel, Operation, Phase
+from pytest_flops.model.tree import Node
+
+# These frames of ours take over one operator, so nothing that they call is the model's code.
+_HANDLERS = ("__torch_dispatch__", "__torch_function__", "_with_keys")
+_Locals = Mapping[str, object]
+
+
+@dataclass(eq=False)
+class _Callback:
+    """Dynamo calls this for each frame that has no fitting code. It is also that code's key."""
+
+    compiler: FrameCompiler
+    convert: Function
+    convert_with_breaks: Function
+
+    def __call__(self, frame: Any, *state: object) -> object:
+        __tracebackhide__ = True
+        return self.compiler.on_frame(self, frame, state)
+
+
+class _Version(NamedTuple):
+    """One conversion of a frame."""
+
+    callback: _Callback
+    guards: Any
+    tensors: list[tuple[type, object]]  # These are the class and the form of each argument.
+
+
+class FrameCompiler:
+    """Stands between Dynamo and the user's backend for one pass over a model."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._meters = wiring.context.meters
+        self._tracing = tracing.Tracing(wiring)
+        self._owners = Owners(wiring.modules.nodes)
+        self._callbacks: list[tuple[object, _Callback]] = []
+        self._met: list[types.CodeType] = []
+        self._versions: dict[int, list[_Version]] = {}
+        self._breaks: dict[str, tuple[Node, str]] = {}
+
+    def install(self) -> None:
+        patches = self._wiring.patches
+        with self._tracing.unpatched():
+            compat.prime_tables()
+        patches.enter_context(compat.own_caches(self._met))
+        compat.configure(patches)
+        compat.accept_as_gradient(patches, Weightless)
+        patches.apply(*(Patch(target, self._unpatched) for target in compat.WRAP_FOR_COMPILING))
+        patches.callback(self._record_breaks)
+
+    def _unpatched(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        with self._tracing.unpatched():
+            return original(*args, **kwargs)
+
+    def callback_for(self, users: object) -> _Callback:
+        """Return our callback for a region. Regions with equal options share compiled code."""
+        if isinstance(users, _Callback):
+            return users
+        key = _, name, options, _ = compat.users_backend(users)
+        known = next((callback for other, callback in self._callbacks if other == key), None)
+        if known is None:
+            backend = Backend(self._wiring, self._owners, self._tracing, name, options)
+            converters = (compat.with_backend(users, backend, breaks) for breaks in (False, True))
+            self._callbacks.append((key, known := _Callback(self, *converters)))
+        return known
+
+    def on_frame(self, callback: _Callback, frame: Any, state: Sequence[object]) -> object:
+        __tracebackhide__ = True
+        code = frame.f_code
+        if str(frame.f_globals.get("__name__")).startswith("pytest_flops."):
+            return compat.skip_frame(with_callees=code.co_name in _HANDLERS)
+        if not compat.is_skipped(code):
+            self._met.append(code)
+        self._owners.enter_frame(frame.f_locals)
+        with self._tracing.active(), Patches() as patches:
+            compat.on_graph_break(patches, self._on_break)
+            try:
+                result: Any = callback.convert(frame, *state)
+            except compat.REFUSALS:
+                if not self._tracing.has_refused:
+                    raise
+                # The break is the count's own, so `fullgraph=True` must not fail for it.
+                result = callback.convert_with_breaks(frame, *state)
+            if result.guarded_code is not None:
+                guards = result.guarded_code.guard_manager
+                self._add_version(code, _Version(callback, guards, _tensors(frame.f_locals)), frame)
+                compat.replace_guards(result.guarded_code, functools.partial(self._fits, guards))
+        return result
+
+    def _fits(self, guards: Any, variables: _Locals) -> bool:
+        """The guards were made without our patches, and hold only without them."""
+        self._owners.enter_frame(variables)
+        with self._tracing.unpatched():
+            return bool(guards.check(variables))
+
+    def _add_version(self, code: types.CodeType, new: _Version, frame: Any) -> None:
+        versions = self._versions.setdefault(id(code), [])
+        earlier = [version for version in versions if version.callback is new.callback]
+        versions.append(new)
+        # A real and a weightless argument need two versions, where the user's run needs one.
+        forms = [form for _, form in new.tensors]
+        if not earlier or any(
+            one.tensors != new.tensors and [form for _, form in one.tensors] == forms
+            for one in earlier
+        ):
+            return
+        failed = earlier[-1].guards.check_verbose(frame.f_locals).verbose_code_parts
+        reason = str(failed[0]).partition("  #")[0].strip() if failed else "a guard failed"
+        self._meters.tree.remark(
+            f"torch.compile recompiles {code.co_name} ({code.co_filename}:{code.co_firstlineno}) "
+            f"within the step, since this guard fails: {reason}"
+        )
+
+    def _on_break(self, reason: str, stack: Sequence[traceback.FrameSummary]) -> None:
+        """Dynamo meets a break again in each frame around it, and it counts once for its line."""
+        if self._tracing.has_refused or not stack:
+            return
+        own = [entry for entry in stack if not tracing.is_pytorchs(entry.filename)] or stack
+        where = own[-1]
+        source = f"{where.filename}:{where.lineno}" + (f": {where.line}" if where.line else "")
+        node = self._meters.ownership.here().node
+        first, said = self._breaks.get(source, (node, _summary(reason)))
+        self._breaks[source] = max(first, node, key=lambda one: len(one.path)), said
+
+    def _record_breaks(self) -> None:
+        for source, (node, reason) in self._breaks.items():
+            operation = Operation(
+                "graph_break",
+                kernel=Kernel.NONE,
+                launches=0,
+                is_graph_break=True,
+                source=source,
+                reason=reason,
+            )
+            self._meters.recorder.write(operation, node, Phase.FORWARD)
+
+
+def _tensors(variables: _Locals) -> list[tuple[type, object]]:
+    return [
+        (type(tensor), (tensor.shape, tensor.dtype, tensor.requires_grad))
+        for tensor in nest.leaves(list(variables.values()), torch.Tensor)
+    ]
+
+
+def _summary(reason: str) -> str:
+    """Return Dynamo's title of a break and its explanation, without the hints that follow."""
+    title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
+    label = "Explanation: "
+    explanation = next((line.removeprefix(label) for line in rest if line.startswith(label)), "")
+    return f"{title.rstrip('.')}. {explanation}" if explanation else title

@@ -1,0 +1,49 @@
+"""The operators that only a compiled graph has, spelt with those that the count knows."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+
+from pytest_flops.engines.shared.patching import Function
+from pytest_flops.engines.torch.compiled import compat
+
+_aten = torch.ops.aten
+# The count follows these itself, in `intercept.higher_order`.
+_FOLLOWED = ("cond", "while_loop", "map_impl", "scan", "flex_attention", "flex_attention_backward")
+
+
+def _iota(length: int, *, start: int, step: int, requires_grad: bool, **where: Any) -> object:
+    return torch.arange(start, start + length * step, step, **where)
+
+
+def _with_saved_seed(operator: Function, /, *args: object, **kwargs: object) -> object:
+    """A GPU's random state is a seed and an offset, where a CPU's has five kilobytes."""
+    return torch.empty(2, dtype=torch.int64), operator(*args, **kwargs)
+
+
+_SPELLINGS: dict[str, Function] = {
+    "prims.convert_element_type.default": lambda x, dtype: _aten._to_copy.default(x, dtype=dtype),
+    "prims.device_put.default": lambda x, *device: _aten.clone.default(x),
+    "prims.iota.default": _iota,
+    "prims.fma.default": lambda a, b, c: _aten.add.Tensor(a * b, c),
+    "prims.rev.default": _aten.flip.default,
+    "run_and_save_rng_state": _with_saved_seed,
+    "run_with_rng_state": lambda state, operator, *args, **kwargs: operator(*args, **kwargs),
+}
+
+
+@functools.cache
+def implementation(target: Function) -> Function:
+    """Return what to call for a node with this target."""
+    name = str(target)
+    if name in _FOLLOWED:
+        return target
+    return _SPELLINGS.get(name) or compat.plain_kernel(target) or target
+
+
+def updates_inputs(graph: fx.Graph) -> bool:
+    return bool(graph.find_nodes(op="call_function", target=_aten.copy_.default))
