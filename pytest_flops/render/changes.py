@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_flops.baseline.figures import ALWAYS_RECORDED
+from pytest_flops.baseline.figures import ALWAYS_RECORDED, public_name
 from pytest_flops.common.text import plural, printable
 from pytest_flops.gate.attribution import ModuleChange, change_table
 from pytest_flops.gate.change import STATUSES, Change
@@ -25,9 +25,13 @@ class Result(NamedTuple):
     findings: list[Finding]
     has_failed: bool
 
+    def rank(self) -> tuple[bool, tuple[int, float]]:
+        """Failures sort first, and then the largest changes."""
+        return not self.has_failed, self.change.rank()
+
 
 def overview(changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
-    """Those that a reviewer should look at, the largest first, and the rest."""
+    """Split changes into those that a reviewer should look at, the largest first, and the rest."""
     ranked = sorted(changes, key=Change.rank)
     moved = sum(change.status not in _WORDS for change in ranked)
     return ranked[:moved], ranked[moved:]
@@ -45,11 +49,11 @@ def tally(changes: Sequence[Change], failed: int = 0) -> str:
 
 
 def noteworthy(change: Change) -> list[str]:
-    """The quantities to list: the passes, the parameters, and those that changed or are new."""
+    """Choose the quantities to list: the passes, the parameters, and any that changed or is new."""
     moved = {quantity_of(name).name for name in change.moved}
     return [
         name
-        for name in change.quantities
+        for name in sorted(change.quantities, key=lambda name: name != "seconds")
         if name in ALWAYS_RECORDED
         or name in moved
         or (change.difference is None and any(change.figures(name)))
@@ -57,10 +61,12 @@ def noteworthy(change: Change) -> list[str]:
 
 
 def explanations(change: Change) -> dict[str, list[ModuleChange]]:
-    """The modules behind each figure that moved, unless an earlier figure had the same ones."""
+    """Find the modules behind each figure that moved, unless an earlier figure had the same."""
     explained: dict[str, list[ModuleChange]] = {}
     seen: set[str] = set()
-    for name in dict.fromkeys([*PASSES, *change.moved]):
+    for name in dict.fromkeys(["seconds", *PASSES, *change.moved]):
+        if name != "seconds" and public_name(name) == "seconds":
+            continue  # The parts of the time would only list the same modules again.
         rows = change.modules(name)
         labels = {row.label for row in rows}
         if rows and (name in PASSES or not labels <= seen):
@@ -69,11 +75,22 @@ def explanations(change: Change) -> dict[str, list[ModuleChange]]:
     return explained
 
 
+def recorded_estimate(change: Change) -> str:
+    """Word the time and the memory from two baselines alone, for when there is no count."""
+    entry = change.after or change.before
+    if entry is None or entry.device is None:
+        return ""
+    names = [name for name in ("seconds", "reserved_bytes") if name in entry.known]
+    figures = ", ".join(f"{name} {change.described(name)}" for name in names)
+    return f"estimates for {entry.device}: {figures}" if figures else ""
+
+
 def plain(changes: Sequence[Change]) -> str:
     lines = []
     for change in overview(changes)[0]:
         lines.append(f"{printable(change.title)}: {change.status}")
-        lines.extend(f"  {printable(remark)}" for remark in change.remarks())
+        estimates = recorded_estimate(change)
+        lines.extend(f"  {printable(text)}" for text in (estimates, *change.remarks()) if text)
         explained = explanations(change)
         for quantity in noteworthy(change):
             lines.append(printable(f"  {quantity} {change.described(quantity)}"))

@@ -11,8 +11,11 @@ from pytest_flops.baseline.schema import entry_data
 from pytest_flops.common.text import printable
 from pytest_flops.gate.difference import shown_figures
 from pytest_flops.model.quantities import quantity_of
+from pytest_flops.model.tree import Tree
 from pytest_flops.render.changes import Result, noteworthy
+from pytest_flops.render.document import Document, estimate
 from pytest_flops.render.markdown import markdown
+from pytest_flops.render.table import table
 
 JSON_FORMAT = 1
 _FILE_WIDTH = 100
@@ -26,14 +29,12 @@ def render(kind: str, results: Sequence[Result]) -> str:
         return json.dumps(data, indent=1) + "\n"
     if kind == "markdown":
         return markdown([result.change for result in results], results)
-    from pytest_flops.render.html import page  # imports Jinja
+    from pytest_flops.render.html import page  # Only the HTML report pays for importing Jinja.
 
     return page(results)
 
 
 def tables(results: Sequence[Result], width: int) -> str:
-    from pytest_flops.render.table import table  # imports Rich
-
     blocks = []
     for change, document, *_ in results:
         depth = change.after.depth if change.after else None
@@ -59,15 +60,31 @@ def _measurement(result: Result) -> dict[str, object]:
             {"text": "\n".join(finding.lines()), "is_note": finding.is_note}
             for finding in result.findings
         ],
-        "count": result.document,
+        "count": _with_aliases(result.document),
         "baseline": change.before and entry_data(change.before, fold=False),
     }
 
 
-def properties(entry: Entry) -> dict[str, int]:
-    """The whole model's figures, by the names that they have in JUnit XML."""
-    figures = {name: entry.root[name] for name in shown_figures(entry)}
+def _with_aliases(count: Document) -> dict[str, object]:
+    """JSON has no lookup of its own, so a module is repeated under its path with wrappers."""
+    modules = count["modules"]
+    repeated = {
+        alias: {**modules[path], "alias_of": path} for alias, path in count["aliases"].items()
+    }
+    return {**count, "modules": {**modules, **repeated}}
+
+
+def properties(entry: Entry, tree: Tree | None = None, compared: str = "") -> dict[str, object]:
+    """Return the whole model's figures, by the names that they have in JUnit XML."""
+    estimates: dict[str, object] = {}
+    if tree is not None and tree.device is not None:
+        estimates = {"estimate": estimate(tree, compared), "device": tree.device.name}
+        if tree.fits is not None:
+            estimates["fits"] = tree.fits
+        if (nanoseconds := tree.figure(tree.root, "seconds")) is not None:
+            estimates |= {"seconds": nanoseconds / 1e9, "unmeasured_share": tree.unmeasured_share}
+    figures = {name: entry.root[name] for name in shown_figures(entry) if name != "seconds"}
     products = {which: entry.root[MATMUL_OF[which]] for which in entry.passes}
     figures["total"] = sum(entry.root[which] for which in entry.passes)
     products["total"] = sum(products.values())
-    return figures | {f"matmul.{which}": figure for which, figure in products.items()}
+    return {**estimates, **figures, **{f"matmul.{which}": n for which, n in products.items()}}

@@ -67,4 +67,4 @@ def test_the_charts_switch_quantities_fold_layers_and_colour_growth(project):
     assert saved.keys() == {"(model)", "l", "{0..2}", "same"}
     assert saved["{0..2}"][0] == pytest.approx(0.75, abs=0.01)
     assert [height for height, _ in bars] == pytest.approx([0, 0.25, 0.5, 0.75, 1], abs=0.01)
-    assert [kind for _, kind in bars] == ["forward"] * 4 + ["peak"]
+    assert [kind for _, kind in bars] == ["forward"] * 4 + ["forward peak"]

@@ -30,7 +30,9 @@ def test_term(grown):
     )
     assert "[bold]" in section
     assert "\x1b" not in result.stdout.str()
-    assert max(map(len, section.splitlines())) <= 80
+    # Only a name that is itself too long passes the terminal's width, and it stays whole.
+    assert [line for line in section.splitlines() if len(line) > 80 and " " in line] == []
+    assert "long." * 20 + "name\\x1b[2J" in section.splitlines()
 
 
 def test_json(grown):
