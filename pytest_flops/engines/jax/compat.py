@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec, Sharding
 from pytest_flops.engines.shared.patching import Patches
 
 _ad: Any = importlib.import_module("jax._src.interpreters.ad")
-_cache: Any = importlib.import_module("jax._src.compilation_cache")
 _config: Any = importlib.import_module("jax._src.config")
 _core: Any = importlib.import_module("jax._src.core")
 _pe: Any = importlib.import_module("jax._src.interpreters.partial_eval")
@@ -149,14 +148,6 @@ def explicit_spec(aval: AbstractValue) -> PartitionSpec | None:
 
 def abstract_array(aval: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
-
-
-@contextlib.contextmanager
-def without_compilation_cache() -> Iterator[None]:
-    """A program from the cache on disk would skip XLA's passes, and ours would clutter it."""
-    with Patches() as patches:
-        patches.wrap(_cache, "is_cache_used", lambda original, backend: False)
-        yield
 
 
 # Name stacks
@@ -296,5 +287,12 @@ def is_unbound_axis(error: NameError) -> bool:
 
 
 def precision_as_now() -> Callable[[], AbstractContextManager[object]]:
-    """A way to put 64-bit types on or off later, as they are now."""
-    return functools.partial(_config.enable_x64, _config.enable_x64.value)
+    """Return a way to bring back the present settings of 64-bit types and matmul precision."""
+    wide, products = _config.enable_x64.value, _config.default_matmul_precision.value
+
+    @contextlib.contextmanager
+    def as_now() -> Iterator[None]:
+        with _config.enable_x64(wide), jax.default_matmul_precision(products):
+            yield
+
+    return as_now

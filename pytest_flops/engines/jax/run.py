@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from pytest_flops.common.errors import ArgumentError, FlopsError
 from pytest_flops.costs.registry import Rules
@@ -14,8 +17,8 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters import adapter_for, closures, graphs_in_use
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS
+from pytest_flops.engines.jax.devices import disguise
 from pytest_flops.engines.jax.tracing import input_values, labelling, passes
-from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.backward import OwnGradients
 from pytest_flops.engines.jax.tracing.forward import trace
@@ -24,6 +27,7 @@ from pytest_flops.engines.jax.tracing.masks import Masks
 from pytest_flops.engines.jax.tracing.modules import ModuleCalls
 from pytest_flops.engines.jax.tracing.protocol import Adapter, TraceContext
 from pytest_flops.engines.shared import patching, randomness
+from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.interrupts import interruptible
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.shared.snapshot import Snapshot
@@ -35,6 +39,8 @@ _log = logging.getLogger(__name__)
 _TRACE_KEY = jax.make_user_context()
 # What JAX and the libraries raise for trees whose structures differ.
 _MISMATCHES = (ValueError, TypeError, KeyError, AssertionError)
+# A model needs one restart to read values, and one for each random stream that it asks for.
+_MOST_RESTARTS = 16
 
 
 def count(
@@ -43,38 +49,57 @@ def count(
     __tracebackhide__ = True
     _check(options)
     adapter = adapter_for(model, args, options)
-    may_read = False  # at first, since libraries try to read a value to tell whether it is static
+    attempt = functools.partial(_attempt, adapter, model, (args, kwargs), options)
+    # Reading is off at first, since libraries try to read a value to tell whether it is static.
+    may_read = False
+    reasons: list[str] = []
     while True:
         try:
-            tree = _attempt(adapter, model, (args, kwargs), options, may_read)
+            tree = attempt(may_read)
             break
         except Exception as error:
-            if isinstance(error, NameError) and compat.is_unbound_axis(error):
-                raise FlopsError(
-                    f"The model uses a named axis that nothing binds ({error}). Give its size, "
-                    "such as .using(axes={'batch': 8}), or count the function that maps over it."
-                ) from error
             if isinstance(error, input_values.NEEDS_VALUE) and not may_read:
                 may_read = True
-                reason: str | None = "it reads a value"
+                reason: str | None = "the model reads the value of an array"
             elif (reason := adapter.recovery(error)) is None:
-                if isinstance(error, input_values.NEEDS_VALUE):
-                    error.add_note(input_values.ADVICE)
+                _explain(error, reasons)
                 raise
+            reasons.append(reason)
+            if len(reasons) > _MOST_RESTARTS:
+                raise FlopsError(
+                    f"The count gave up after it had traced the model {len(reasons)} times, since "
+                    f"each trace asked for something new: {'; '.join(reasons[-3:])}. Make the "
+                    "model do the same each time that it is called."
+                ) from error
             _log.debug("Tracing the model again: %s.", reason)
-    for reason in adapter.refinements():
+    for reason in adapter.refinements():  # There are at most two.
         _log.debug("Tracing the model again: %s.", reason)
         try:
-            return _attempt(adapter, model, (args, kwargs), options, may_read)
+            return attempt(may_read)
         except _MISMATCHES as error:
             _log.debug("That trace failed, and is not used: %r", error)
     return tree
 
 
+def _explain(error: Exception, restarts: Sequence[str]) -> None:
+    """Add what the user needs to know to an error that ends the count."""
+    __tracebackhide__ = True
+    if isinstance(error, NameError) and compat.is_unbound_axis(error):
+        raise FlopsError(
+            f"The model uses a named axis that nothing binds ({error}). Give its size, "
+            "such as .using(axes={'batch': 8}), or count the function that maps over it."
+        ) from error
+    if isinstance(error, input_values.NEEDS_VALUE):
+        error.add_note(input_values.ADVICE)
+    elif restarts:
+        error.add_note(f"pytest-flops was tracing the model again, because {restarts[-1]}.")
+
+
 def _check(options: Options) -> None:
-    if options.device is not None:
+    if options.device is not None and options.named_device is None:
         raise ArgumentError(
-            "device= is for PyTorch. Leave it out: JAX traces a model for any device without one."
+            f"device={options.device!r} is for PyTorch. Leave it out, since JAX traces a model "
+            "without a device, or name the accelerator, such as device='h100' or 'tpu-v5p'."
         )
     if options.execute == "sample":
         raise ArgumentError(
@@ -104,6 +129,8 @@ def _attempt(
         snapshot.add((model, *arguments[0], *arguments[1].values()))
         patches.callback(snapshot.restore)
         _configure(patches, options)
+        meshes = functools.partial(_meshes_of, (model, arguments, options.variables), containers)
+        disguise.install_for_count(patches, options.named_device, meshes)
         patches.enter_context(activity.turned(on=True))
         patches.enter_context(rules.in_force())
         interceptor.install(patches)
@@ -127,6 +154,12 @@ def _attempt(
     return tree
 
 
+def _meshes_of(value: object, containers: Containers) -> list[Mesh | AbstractMesh]:
+    arrays = (array for array in containers.arrays_in(value) if not isinstance(array, Tracer))
+    shardings = (getattr(array, "sharding", None) for array in arrays)
+    return [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
+
+
 def _configure(patches: Patches, options: Options) -> None:
     patches.enter_context(randomness.seeded())
     patches.enter_context(_TRACE_KEY(object()))
@@ -138,12 +171,14 @@ def _configure(patches: Patches, options: Options) -> None:
 
 
 def ambient_state() -> Callable[[], contextlib.AbstractContextManager[object]]:
-    """A way to count again later, under the mesh and precision that hold now."""
+    """Return a way to count again later, under the devices, mesh and precision that hold now."""
+    install_devices = disguise.as_now()
     precision, mesh = compat.precision_as_now(), jax.sharding.get_abstract_mesh()
 
     @contextlib.contextmanager
     def as_now() -> Iterator[None]:
-        with precision(), jax.sharding.use_abstract_mesh(mesh):
+        with Patches() as patches, precision(), jax.sharding.use_abstract_mesh(mesh):
+            install_devices(patches)
             yield
 
     return as_now

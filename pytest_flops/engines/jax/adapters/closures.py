@@ -15,14 +15,14 @@ from pytest_flops.engines.jax.analysis.nesting import Nesting
 from pytest_flops.engines.jax.analysis.program import Inliner, Instruction, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
-from pytest_flops.engines.jax.tracing.forward import Trace
+from pytest_flops.engines.jax.tracing.forward import TracedCall
 from pytest_flops.engines.jax.tracing.protocol import Role, TraceContext, Weight
 from pytest_flops.engines.recognition import MODULE_TYPES, framework_of, referents
 from pytest_flops.model.options import Options
 
 
 def check(
-    model: object, args: Sequence[object], traced: Trace, context: TraceContext, scopes: Scopes
+    model: object, args: Sequence[object], traced: TracedCall, context: TraceContext, scopes: Scopes
 ) -> None:
     """Refuse a backward pass that would miss such weights. Without one, they are the `params`."""
     __tracebackhide__ = True
@@ -64,7 +64,7 @@ def _holders(model: object) -> list[object]:
 
 
 def _held_weights(
-    model: object, args: Sequence[object], traced: Trace, options: Options, scopes: Scopes
+    model: object, args: Sequence[object], traced: TracedCall, options: Options, scopes: Scopes
 ) -> list[Array]:
     """The constants of the trace, if some are used as weights and no argument is."""
     supposed = [item.weight is not None for item in traced.inputs]

@@ -7,7 +7,6 @@ import importlib
 import importlib.machinery
 import sys
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.compat import with_equations as with_equations
-from pytest_flops.engines.shared.patching import Patches
 
 _JAX_FOLDER = Path(jax.__file__).parent
 _library_primitives: set[Primitive] = set()
@@ -114,21 +111,3 @@ def tensor_core_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
 
     jax.make_jaxpr(read)(*(operand.aval for operand in eqn.invars))
     return shapes
-
-
-# cuDNN
-
-
-def pass_cudnn_checks(patches: Patches) -> None:
-    """Without a GPU, answer as an H100 would: tracing cuDNN's attention needs neither."""
-
-    def answer(on_h100: Callable[..., object]) -> Callable[..., object]:
-        def around(original: Callable[..., object], *args: str) -> object:
-            return (original if jax.default_backend() == "gpu" else on_h100)(*args)
-
-        return around
-
-    cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
-    patches.wrap(cudnn, "check_cudnn_version", answer(lambda: 91100))
-    patches.wrap(cudnn, "check_compute_capability", answer(lambda least: float(least) <= 9))
-    patches.wrap(cudnn, "is_cuda_compute_capability_equal", answer(lambda one: float(one) == 9))

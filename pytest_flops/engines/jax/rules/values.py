@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from numpy.typing import NDArray
 
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.devices.weightless import is_weightless
 from pytest_flops.engines.jax.rules.calls import body_of
 from pytest_flops.engines.jax.rules.compat import is_library_primitive
 from pytest_flops.engines.jax.rules.registry import array_of, result
@@ -287,7 +288,7 @@ def identity(value: Value) -> Hashable:
 
 def concrete(array: object) -> Value | None:
     """The value of a real array of numbers."""
-    if isinstance(array, jax.core.Tracer):
+    if isinstance(array, jax.core.Tracer) or is_weightless(array):
         return None
     dtype = getattr(array, "dtype", None)
     if dtype is not None and jax.numpy.issubdtype(dtype, jax.dtypes.extended):

@@ -11,8 +11,8 @@ from jax.extend.core import Jaxpr
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.analysis import scopes
-from pytest_flops.engines.jax.tracing.activity import Activity
-from pytest_flops.engines.jax.tracing.forward import Trace
+from pytest_flops.engines.jax.tracing.forward import TracedCall
+from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
 
 
@@ -28,7 +28,7 @@ class Differentiated(NamedTuple):
     residuals: int  # how many more outputs come first: what JAX keeps for the backward pass
 
 
-def differentiate(traced: Trace, forward: Jaxpr) -> Differentiated:
+def differentiate(traced: TracedCall, forward: Jaxpr) -> Differentiated:
     """`forward` is the part of the trace that computes the outputs to differentiate."""
     __tracebackhide__ = True
     read = {id(var) for eqn in forward.eqns for var in eqn.invars}

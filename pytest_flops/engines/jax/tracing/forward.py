@@ -31,7 +31,7 @@ class Input:
 
 
 @dataclass
-class Trace:
+class TracedCall:
     """A model's call as a jaxpr, with what its inputs and outputs are."""
 
     jaxpr: Jaxpr
@@ -49,7 +49,7 @@ class Trace:
         ]
 
 
-def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> Trace:
+def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> TracedCall:
     __tracebackhide__ = True
     held = adapter.begin(context, arguments)
     packed = Packed((held, arguments), context.containers, context.options.dims)
@@ -84,7 +84,7 @@ def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> Trac
     for var in jaxpr.outvars[results + targets :]:
         if isinstance(var, Var) and var in inputs and inputs[var].weight is None:
             inputs[var].needs_gradient = True
-    return Trace(
+    return TracedCall(
         jaxpr,
         list(closed.consts),
         list(inputs.values()),

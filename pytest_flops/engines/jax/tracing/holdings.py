@@ -14,7 +14,7 @@ from pytest_flops.engines.jax.analysis.layouts import layout_of
 from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
 from pytest_flops.engines.jax.analysis.storage import Storage
 from pytest_flops.engines.jax.arrays import Array, is_inexact
-from pytest_flops.engines.jax.tracing.forward import Trace as TracedCall
+from pytest_flops.engines.jax.tracing.forward import TracedCall
 from pytest_flops.engines.jax.tracing.protocol import Role, Weight
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import Spec, describe

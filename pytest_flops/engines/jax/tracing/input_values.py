@@ -16,7 +16,7 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.arrays import Array, dtype_of, is_inexact, is_key
 from pytest_flops.engines.jax.rules import labels
 from pytest_flops.engines.jax.rules.values import Evaluation, Frame, Source, Value, concrete
-from pytest_flops.engines.jax.tracing.activity import Activity
+from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.spec import Spec
 

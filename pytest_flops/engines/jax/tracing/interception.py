@@ -15,9 +15,9 @@ from pytest_flops.costs.registry import Rule, Rules
 from pytest_flops.engines.jax.analysis.scopes import Declaration, Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS, Array
 from pytest_flops.engines.jax.rules import kernel_name
-from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.stand_ins import StandIn
+from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.spec import Spec, describe
 from pytest_flops.model.tree import Tree

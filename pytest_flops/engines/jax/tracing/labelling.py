@@ -1,4 +1,4 @@
-"""Labels that the rules need on products, set as each is bound, and a GPU for cuDNN's checks."""
+"""Labelling each product as it is bound, with what its gradients would no longer show."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from typing import Any
 import jax
 from jax import lax
 
-from pytest_flops.engines.jax.rules import compat, labels, products
+from pytest_flops.engines.jax.rules import labels, products
 from pytest_flops.engines.shared.patching import Patches
 
 
 def install(patches: Patches) -> None:
     patches.wrap(lax.dot_general_p, "bind", _bind_product)
     patches.wrap(lax.conv_general_dilated_p, "bind", _bind_convolution)
-    compat.pass_cudnn_checks(patches)
 
 
 def _bind_product(original: Callable[..., object], *operands: jax.Array, **params: Any) -> object:

@@ -32,7 +32,7 @@ from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.analysis.storage import Storage
 from pytest_flops.engines.jax.tracing import compilation, holdings, sharing
 from pytest_flops.engines.jax.tracing.backward import differentiate
-from pytest_flops.engines.jax.tracing.forward import Trace as TracedCall
+from pytest_flops.engines.jax.tracing.forward import TracedCall
 from pytest_flops.engines.jax.tracing.protocol import Role
 from pytest_flops.meters.measure import measure
 from pytest_flops.model.operation import Phase

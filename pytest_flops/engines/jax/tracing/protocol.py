@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 from pytest_flops.costs.registry import Rules
 from pytest_flops.engines.jax.arrays import Array
-from pytest_flops.engines.jax.tracing.activity import Activity
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.modules import ModuleCalls
+from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import Options
 from pytest_flops.model.tree import Tree
