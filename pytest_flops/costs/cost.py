@@ -13,12 +13,12 @@ from pytest_flops.model.spec import Spec
 
 @dataclass(frozen=True)
 class Cost:
-    """What a call costs: `matmul` and `other` forward FLOPs, and those of its `backward` pass.
+    """A Cost holds a call's forward FLOPs as `matmul` and `other`, and its `backward` Cost.
 
-    With `outputs`, a spec or any nesting of specs, the call is not run at all. `saves` is what
-    the call keeps for its backward pass: a list of the rule's own arguments, of its outputs, of
-    other specs and of numbers of bytes. Costs add and scale by ints; a sum has the outputs of its
-    last term that has any.
+    With `outputs`, which is a spec or any nesting of specs, the call is not run at all. `saves`
+    lists what the call keeps for its backward pass: the rule's own arguments, its outputs, other
+    specs and numbers of bytes. Costs can be added, and multiplied by ints. A sum has the outputs of
+    its last term that has any.
     """
 
     matmul: int = 0
@@ -49,11 +49,11 @@ class Cost:
         return Work(self.matmul, self.other)
 
     def saved(self) -> list[Spec | int] | None:
-        """`saves` as a flat list, or None if it was not declared."""
+        """Return `saves` as a flat list, or None if it was not declared."""
         return None if self.saves is None else _flat(self.saves)
 
     def __add__(self, other: object) -> Cost:
-        if isinstance(other, int) and other == 0:  # where sum() starts
+        if isinstance(other, int) and other == 0:  # Python's sum() starts from 0.
             return self
         term = as_cost(other)
         if term is None:
@@ -75,7 +75,7 @@ class Cost:
             return NotImplemented
         backward = None if self.backward is None else self.backward * times
         saves = self.saved()
-        if saves is not None:  # each repeat has arrays of its own
+        if saves is not None:  # Each repeat saves arrays of its own.
             saves = [*saves, (times - 1) * sum(map(saved_bytes, saves))] if times else []
         return Cost(self.matmul * times, self.other * times, backward, self.outputs, saves)
 
@@ -106,7 +106,8 @@ def _saves_of_sum(*terms: Cost) -> list[object] | None:
 
 
 def _backward_of_sum(*terms: Cost) -> Cost | None:
-    # A term that works but states no backward cost leaves the sum's unknown, not too low.
+    # If a term does work and states no backward cost, the backward cost of the sum is unknown.
+    # Adding only the other terms would give a figure that is too low.
     if any(term.backward is None and any(term.work) for term in terms):
         return None
     known = [term.backward for term in terms if term.backward is not None]
@@ -114,6 +115,6 @@ def _backward_of_sum(*terms: Cost) -> Cost | None:
 
 
 def as_cost(value: object) -> Cost | None:
-    """A Cost, or the `cost` of a report; None for anything else."""
+    """Return the value if it is a Cost, its `cost` if it is a report, and otherwise None."""
     cost = value if isinstance(value, Cost) else getattr(value, "cost", None)
     return cost if isinstance(cost, Cost) else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_flops.model.operation import FREE, Work
 
-# Increase this when a change to any rule moves a count: baselines record it.
+# Increase this when a change to any rule moves a count. Baselines record the version.
 RULES_VERSION = 3
 
 
@@ -55,10 +55,11 @@ FUSED = {
     "rnn_cell": PerElement(2, 4),
 }
 
-# The parts of a norm's backward constant that go to its scale (a product, a sum) and its shift.
+# Of a norm's backward FLOPs for each element, these go to the gradients of its scale (a product and
+# a sum) and of its shift (a sum).
 SCALE_GRADIENT, SHIFT_GRADIENT = 2, 1
 
-# Arithmetic of one fused optimizer step, per parameter element.
+# These are the FLOPs of one fused optimizer step, for each element of a parameter.
 OPTIMIZER_STEP = {"sgd": 4, "adagrad": 7, "adam": 12}
 
 
@@ -68,7 +69,9 @@ def broadcast_elements(*shapes: Sequence[int]) -> int:
 
 
 def elementwise(elements: int, each: int = 1) -> Work:
-    """Also a reduction, a cumulative sum or a pooling, given the elements that it reads."""
+    """Return `each` FLOPs for every element. Reductions and poolings count the elements
+    they read.
+    """
     return Work(other=elements * each)
 
 
@@ -77,7 +80,7 @@ def product(outputs: int, contracted: int, is_complex: bool = False) -> Work:
 
 
 def convolution(batch: int, positions: int, weight_elements: int, is_complex: bool = False) -> Work:
-    """`positions` are the output's, or the input's if the convolution is transposed."""
+    """Return a convolution's work. `positions` are the output's, or the input's if transposed."""
     return product(batch * positions, weight_elements, is_complex)
 
 
@@ -90,17 +93,17 @@ def attention(pairs: int, d_qk: int, d_v: int) -> Work:
 def attention_backward(
     pairs: int, d_qk: int, d_v: int, *, query: bool, key: bool, value: bool, bias: bool = False
 ) -> Work:
-    """The products that the wanted gradients take."""
+    """Return the work of attention's backward pass, for only the gradients that are wanted."""
     scores = query or key or bias
     work = product(pairs, d_v * (value + scores) + d_qk * (query + key))
     return work.plus(elementwise(pairs * scores, 1 + FUSED["softmax"].backward))
 
 
 class Window(NamedTuple):
-    """The keys that each query sees: `left` before its own position, and `right` after it.
+    """A query sees `left` keys before its own position, and `right` keys after it.
 
-    None is no limit. Query i has the position of key i, unless `ends_align`: then the last query
-    has that of the last key.
+    None means that a side has no limit. Query i has the position of key i. With `ends_align`, the
+    last query has the position of the last key instead.
     """
 
     left: int | None = None
@@ -115,7 +118,7 @@ class Window(NamedTuple):
 
 
 def causal_pairs(queries: int, keys: int, diagonal: int = 0) -> int:
-    """Pairs left when query i sees keys 0 to i + `diagonal`."""
+    """Return the number of query-key pairs if query i sees keys 0 to i + `diagonal`."""
 
     def in_first(rows: int) -> int:
         triangle = min(rows, keys)
@@ -125,7 +128,7 @@ def causal_pairs(queries: int, keys: int, diagonal: int = 0) -> int:
 
 
 def fft(transforms: int, length: int, real: bool) -> Work:
-    """5 N log2 N for each complex transform of N points, and half that for a real one."""
+    """A complex transform of N points costs 5 N log2 N, and a real one costs half of that."""
     if length < 2:
         return FREE
     return Work(other=transforms * round((2.5 if real else 5) * length * math.log2(length)))
@@ -136,12 +139,12 @@ def interpolation(outputs: int, taps: int) -> Work:
 
 
 def distances(pairs: int, features: int) -> Work:
-    """A difference, a power and a sum for each feature of each pair."""
+    """Each feature of each pair costs a difference, a power and a sum."""
     return elementwise(pairs * features, 3)
 
 
 def matrix_function(name: str, shape: Sequence[int], is_complex: bool = False) -> Work:
-    """The leading term for a factorisation or function of each matrix in a batch."""
+    """Return the leading term of a factorisation or function, for every matrix in a batch."""
     *batch, rows, columns = shape
     m, n = max(rows, columns), min(rows, columns)
     thirds = {
@@ -158,10 +161,10 @@ def matrix_function(name: str, shape: Sequence[int], is_complex: bool = False) -
         "hessenberg": 10 * n**3,
         "exponential": 36 * n**3,
     }[name]
-    each = thirds // 3 or n  # the leading term of a 1 x 1 matrix is less than one FLOP
+    each = thirds // 3 or n  # A 1 x 1 matrix would otherwise round down to no work.
     return Work(other=math.prod(batch) * each * (4 if is_complex else 1))
 
 
 def triangular_solve(order: int, solution_elements: int, is_complex: bool = False) -> Work:
-    """n^2 for each right-hand side."""
+    """A triangular system of order n costs n^2 for each right-hand side."""
     return Work(other=order * solution_elements * (4 if is_complex else 1))

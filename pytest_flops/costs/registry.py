@@ -23,12 +23,12 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 class Rule:
     """A user's function from a call's arguments to its Cost, with the target that it is for."""
 
-    target: Any  # a class, a name, or any other object as `targets.normalized` leaves it
+    target: Any  # This is a class, a name or another object, as `targets.normalized` returns it.
     function: Callable[..., object]
 
     @property
     def op(self) -> str:
-        """The name that the declared FLOPs have in `ops`."""
+        """The declared FLOPs have this name in a report's `ops`."""
         return targets.name_of(self.target)
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class Rule:
     def cost(
         self, args: Sequence[object], kwargs: Mapping[str, object], tree: Tree, module: str
     ) -> Cost:
-        """Ask the rule. It may count the target itself, which then does not come back here."""
+        """Call the user's rule. If the rule counts its own target, that count ignores the rule."""
         question = _Question(self.target, args[0] if args else None, tree, module)
         token = _evaluating.set((*_evaluating.get(), question))
         try:
@@ -80,7 +80,7 @@ class Rule:
 
 
 class _Question(NamedTuple):
-    """A rule that is being asked, and where."""
+    """A question records which rule is being evaluated, and for which module of which count."""
 
     target: object
     first_argument: object
@@ -89,7 +89,10 @@ class _Question(NamedTuple):
 
 
 def hand_to_asker(uncounted: list[Uncounted]) -> bool:
-    """What a rule's own count leaves out, the count that asked the rule leaves out too."""
+    """Pass on what a count made by a rule has left out, to the count that asked the rule.
+
+    The result is False if no rule is being evaluated.
+    """
     questions = _evaluating.get()
     for item in uncounted if questions else ():
         questions[-1].tree.cannot_count(item._replace(module=questions[-1].module))
@@ -130,7 +133,7 @@ def register_cost(target: object) -> Callable[[_Function], _Function]:
 
 
 def _source(function: object) -> object:
-    """The same for a function that is defined again, as in a notebook or a reloaded module."""
+    """Return a key that survives a redefinition, as in a notebook or a reloaded module."""
     code = getattr(function, "__code__", None)
     return (
         function if code is None else (function.__module__, code.co_qualname, code.co_firstlineno)
@@ -165,7 +168,7 @@ class Rules:
             _in_force.reset(token)
 
     def for_module(self, cls: type, is_root: bool) -> Rule | None:
-        """The rule of a module's class, or of the base class whose code it runs."""
+        """Return the rule of a module's class, or of the base class whose code it runs."""
         if not self._rules or (is_root and self._root_is_asking):
             return None
         for base in cls.__mro__:
@@ -183,20 +186,20 @@ class Rules:
         ]
 
     def functions(self) -> list[Rule]:
-        """Rules for functions and other callables, whose `target` suits `Patches.intercept`."""
+        """Return the rules for callables, whose `target` can be given to `Patches.intercept`."""
         return [rule for called, rule in self._called.values() if not targets.is_kernel(called)]
 
     def has_rule(self, function: object) -> bool:
         return targets.key(function) in self._called
 
     def for_kernel(self, kernel: object) -> Rule | None:
-        """The rule of a Triton kernel, whichever of its tuning wrappers is launched."""
+        """Return the rule of a Triton kernel, whichever of its tuning wrappers is launched."""
         found = self._called.get(targets.key(targets.innermost_kernel(kernel)))
         return found[1] if found else None
 
     @functools.cached_property
     def _called(self) -> dict[object, tuple[object, Rule]]:
-        """By the object that is called, so that two names for it have one rule, the later."""
+        """This maps each callable to its rule. If two names lead to it, the later rule holds."""
         found = {}
         for key, rule in sorted(self._rules.items(), key=lambda item: item[0] in self._given):
             if targets.is_dotted_path(key):
@@ -211,12 +214,12 @@ class Rules:
         return found
 
     def primitives(self) -> dict[str, Rule]:
-        """Rules for JAX primitives, Pallas kernels and foreign functions."""
+        """Return the rules for JAX primitives, Pallas kernels and foreign functions."""
         named = self.by_name().items()
         return {name: rule for name, rule in named if "." not in name and "::" not in name}
 
     def operators(self) -> dict[str, Rule]:
-        """Rules for torch ops, by names such as "aten::mm"."""
+        """Return the rules for PyTorch's operators, by names such as "aten::mm"."""
         return {name: rule for name, rule in self.by_name().items() if "::" in name}
 
     def by_name(self) -> dict[str, Rule]:

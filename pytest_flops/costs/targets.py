@@ -19,9 +19,9 @@ _MODULES = ("torch.nn:Module", "flax.linen:Module", "flax.nnx:Module", "equinox:
 
 
 def normalized(target: object) -> object:
-    """A name for whatever has one that finds it again. Classes and other objects stay as they are.
+    """Return the target's name if that finds it again, and otherwise the target itself.
 
-    A Triton kernel becomes the innermost one, however it is tuned.
+    A tuned Triton kernel is replaced by the kernel inside its wrappers.
     """
     if isinstance(target, type) or (isinstance(target, str) and target):
         return target
@@ -51,14 +51,14 @@ def normalized(target: object) -> object:
 
 
 def key(target: object) -> object:
-    """What tells normalized targets apart. An object's own hash may be missing, or do work."""
-    if isinstance(target, types.MethodType):  # made anew each time that it is looked up
+    """Return a key for a normalized target. Its own hash may be missing, or may do work."""
+    if isinstance(target, types.MethodType):  # A bound method is a new object at each look-up.
         return id(target.__self__), id(target.__func__)
     return target if isinstance(target, type | str) else id(target)
 
 
 def name_of(target: object) -> str:
-    """A name that is the same in every run, and so holds no address."""
+    """Return a name that is the same in every run, and so holds no memory address."""
     if isinstance(target, str):
         return target
     if isinstance(target, functools.partial):
@@ -89,12 +89,12 @@ def resolve(path: str) -> object:
 
 
 def is_kernel(target: object) -> bool:
-    """Whether this is a Triton kernel, which is launched as `kernel[grid](...)`."""
+    """Return whether this is a Triton kernel, which is launched as `kernel[grid](...)`."""
     return isinstance(target, loaded_types(_KERNEL))
 
 
 def innermost_kernel(kernel: object) -> object:
-    """The kernel inside any `triton.autotune` and `triton.heuristics`."""
+    """Return the kernel inside any `triton.autotune` and `triton.heuristics`."""
     while is_kernel(inner := getattr(kernel, "fn", None)):
         kernel = inner
     return kernel

@@ -1,4 +1,4 @@
-"""Calls with a declared cost: of modules, operators and plain functions."""
+"""Calls of modules, operators and plain functions that have a declared cost."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Answer(NamedTuple):
     """What a rule said of one call."""
 
     cost: Cost
-    forms: object  # of the outputs, if the call is not to be run
-    saved: Saved | None  # None if the call runs, and shows what it saves
+    forms: object  # These are the Forms of the outputs, or None if the call has to run.
+    saved: Saved | None  # This is None if the call runs, and so shows what it saves.
 
 
 class Declared:
@@ -47,7 +47,7 @@ class Declared:
             )
 
     def for_operator(self, name: str) -> Rule | None:
-        """None also while the operator's own code runs under that rule."""
+        """Return an operator's rule, except while the operator's own code runs under it."""
         rule = self.operators.get(name)
         return None if rule in self._running else rule
 

@@ -24,11 +24,11 @@ from pytest_flops.model.operation import Operation
 
 
 class _Call(NamedTuple):
-    """What a forward call leaves for its backward pass."""
+    """A forward call leaves this record for its backward pass."""
 
     cost: Cost
     operation: Operation
-    operands: list[stand_in.Layout | None] | None  # None if the Function's own code ran
+    operands: list[stand_in.Layout | None] | None  # This is None if the Function itself ran.
     saved: list[torch.Tensor]
 
 

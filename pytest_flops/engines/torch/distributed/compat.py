@@ -1,6 +1,7 @@
 """The private APIs of `torch.distributed`, and the probes for what differs between versions.
 
-Nothing here imports a part of it that the user has not: a build may lack it, and it loads slowly.
+Nothing here imports a subpackage that the user has not imported, because a build may lack it and it
+loads slowly.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def start_fake_world(size: int) -> None:
 
 
 def forget_meshes() -> None:
-    """Clears the caches that would hand out an earlier mesh of the same shape, with dead groups."""
+    """Clear the caches that would hand out an earlier, equal mesh whose groups are gone."""
     dispatcher = getattr(_loaded("tensor", "DTensor"), "_op_dispatcher", None)
     if dispatcher is not None:
         dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
@@ -64,7 +65,8 @@ def process_group(boxed: object) -> dist.ProcessGroup:
 def is_fake(group: Any) -> bool:
     """A group that was made outside `torch.distributed`'s functions is taken for a real one."""
     name, _ = dist.distributed_c10d._world.pg_map.get(group, ("", None))
-    return all(part.endswith(FAKE_BACKEND) for part in name.split(","))  # "cpu:fake,cuda:fake"
+    # It may be "cpu:fake,cuda:fake".
+    return all(part.endswith(FAKE_BACKEND) for part in name.split(","))
 
 
 def finished_work(results: list[torch.Tensor] | None = None) -> object:

@@ -61,7 +61,9 @@ class FullySharded:
     def _on_stream(
         self, original: Callable[[object], contextlib.AbstractContextManager[None]], stream: object
     ) -> Iterator[None]:
-        """FSDP gathers and reduces on streams of its own, which it also pretends to on a CPU."""
+        """FSDP communicates on streams of its own. It names them on a CPU too, so each
+        gets a lane.
+        """
         recorder, before = self._meters.recorder, self._meters.recorder.lane
         if stream is not None and stream is not torch.cpu.current_stream():
             recorder.lane = self._lanes.setdefault(stream, NETWORK_LANE + 1 + len(self._lanes))

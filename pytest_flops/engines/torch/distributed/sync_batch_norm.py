@@ -1,4 +1,4 @@
-"""`SyncBatchNorm`, which refuses to run on a CPU."""
+"""`SyncBatchNorm` refuses to run on a CPU, so its exchanges are counted here."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_flops.model.spec import Spec
 
 
 class SyncBatchNorms:
-    """Runs it as a plain batch norm, and counts the statistics that it would exchange."""
+    """Runs the layer as a plain batch norm, and counts the statistics that it would exchange."""
 
     def __init__(self, meters: Meters) -> None:
         self._meters = meters

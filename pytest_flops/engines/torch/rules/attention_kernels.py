@@ -17,11 +17,11 @@ from pytest_flops.engines.torch.rules.gradients import of_this_call
 from pytest_flops.engines.torch.rules.registry import Call, Fused, rule
 from pytest_flops.model.operation import FREE, Work
 
-_CAUSAL_AT_THE_END = 2  # the memory-efficient kernel's `custom_mask_type`; 1 is at the start
+_CAUSAL_AT_THE_END = 2  # The efficient kernel's `custom_mask_type` is 1 for the start.
 
 
 def _first(call: Call, *names: str) -> torch.Tensor | None:
-    """The kernels spell the same argument in different ways."""
+    """Return the first of these arguments that is given, since the kernels' names differ."""
     return next((call[name] for name in names if call[name] is not None), None)
 
 
@@ -30,7 +30,7 @@ def _pairs(call: Call, window: Window, queries: int, keys: int) -> int:
 
 
 def _values(call: Call, tensor: torch.Tensor | None) -> list[int]:
-    """Empty if they are unknown."""
+    """Return a tensor's integers, or an empty list if they are unknown."""
     return [] if tensor is None else call.known.integers(tensor) or []
 
 
@@ -39,13 +39,15 @@ def _lengths(call: Call, offsets: torch.Tensor | None) -> list[int]:
 
 
 def _sequence_major_pairs(call: Call, window: Window) -> int:
-    """Operands are (batch, sequence, heads, width), or sequences packed end to end."""
+    """Count the pairs of operands that are (batch, sequence, heads, width), or packed
+    end to end.
+    """
     query, key = call["query"], call["key"]
     starts = _first(call, "cum_seq_q", "cu_seqlens_q", "cu_seq_q")
     if starts is None:
         batch, queries, heads, _ = query.shape
         return int(batch * heads * _pairs(call, window, queries, key.shape[1]))
-    used = _first(call, "seqused_k", "seqlen_k")  # the filled part of a cache
+    used = _first(call, "seqused_k", "seqlen_k")  # This is the filled part of a cache.
     key_starts = _first(call, "cum_seq_k", "cu_seqlens_k", "cu_seq_k")
     keys = _lengths(call, key_starts) if used is None else _values(call, used)
     longest_query = call["max_q"] or call["max_seqlen_q"] or query.shape[-3]
@@ -96,7 +98,7 @@ def _efficient(call: Call) -> Fused:
 
 @rule("_cudnn_attention_forward _cudnn_attention_forward_no_dropout_inplace")
 def _cudnn(call: Call) -> Fused:
-    """Heads come first, unless the sequences are packed."""
+    """cuDNN has the heads before the sequence, unless the sequences are packed."""
     if call["cum_seq_q"] is None:
         return scaled_dot_product(call)
     return _cost(call, _sequence_major_pairs(call, Window(right=0 if call["is_causal"] else None)))

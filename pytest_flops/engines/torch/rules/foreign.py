@@ -14,7 +14,10 @@ from pytest_flops.model.operation import Work
 
 
 def registered_formula(func: compat.OpOverload) -> Rule | None:
-    """What a library gave to PyTorch's `register_flop_formula`, which counts products."""
+    """Return a rule for the formula that a library gave to `register_flop_formula`, if it did.
+
+    PyTorch's formulas count only products, so the result goes into the `matmul` class.
+    """
     table = compat.loaded("torch.utils.flop_counter", "flop_registry") or {}
     formula = table.get(func.overloadpacket)
     return formula and functools.partial(_by_formula, formula)
@@ -25,7 +28,7 @@ def _by_formula(formula: Callable[..., int], call: Call) -> Work:
 
 
 def may_be_a_product(call: Call) -> bool:
-    """Whether a matrix meets another matrix, a vector of numbers or packed weights."""
+    """Return whether the call has a matrix beside another matrix, a vector or packed weights."""
     operands = [*call.args, *call.kwargs.values()]
     tensors = [tensor for tensor in nest.leaves(operands, torch.Tensor) if tensor.ndim]
     matrices = sum(tensor.ndim > 1 for tensor in tensors)

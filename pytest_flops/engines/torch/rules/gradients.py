@@ -12,7 +12,7 @@ from pytest_flops.model.operation import FREE, Work
 def product_and_bias(
     work: Work, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, outputs: int
 ) -> Fused:
-    """The product again for each factor that needs a gradient, and a sum for the bias."""
+    """The backward pass repeats the product for each factor's gradient, and sums the bias's."""
     added = formulas.elementwise(0 if bias is None else outputs)
 
     def backward(for_left: bool, for_right: bool, for_bias: bool) -> Work:
@@ -22,9 +22,9 @@ def product_and_bias(
 
 
 def of_this_call(work: Work) -> Fused:
-    """For a cost read off `requires_grad`: plain work is reused for calls of equal shapes.
+    """Wrap work that depends on `requires_grad`, so that it is not reused for equal shapes.
 
-    An operator inside an autograd Function runs with gradients off, so only the Function's
-    backward operator can tell, from the tensors that were saved, which gradients are needed.
+    An operator inside an autograd Function runs with gradients off. Only the Function's backward
+    operator can tell which gradients are needed, from the tensors that were saved.
     """
     return Fused(work, (), lambda: FREE)

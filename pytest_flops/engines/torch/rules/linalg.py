@@ -25,7 +25,7 @@ rule("_fft_c2r")(lambda call: _fft(call.out, call["dim"]))
 
 @rule("_cdist_forward _euclidean_dist")
 def _cdist(call: Call) -> Fused:
-    """The same whether or not PyTorch takes its shortcut through a matrix product."""
+    """The cost is the same whether or not PyTorch takes its shortcut through a matrix product."""
     return each_operand(formulas.distances(call.out.numel(), call[0].shape[-1]), call[0], call[1])
 
 
@@ -85,13 +85,16 @@ rule("_linalg_solve_ex")(lambda call: _of_first("lu", call).plus(_substitutions(
 
 @rule("linalg_lstsq")
 def _least_squares(call: Call) -> Work:
-    """A QR factorisation, its reflections applied to the right-hand sides, and one solve."""
+    """The cost is a QR factorisation, its reflections of the right-hand sides, and one solve."""
     reflections = arithmetic_on(call[1], 4 * call[0].shape[-1] * (4 if call[0].is_complex() else 1))
     return _of_first("qr", call).plus(reflections).plus(_substitutions(0, 1, call))
 
 
 def values_alone(name: str, call: Call) -> Fused | None:
-    """Under any dispatch mode PyTorch computes the vectors too, which only a gradient needs."""
+    """Charge only the eigenvalues or singular values, if no gradient needs the vectors.
+
+    Under any dispatch mode, PyTorch computes the vectors even where a real run would not.
+    """
     if call[0].requires_grad and torch.is_grad_enabled():
         return None
     return Fused(_of_first(name, call), [call[0]], lambda *needs: FREE)

@@ -18,8 +18,9 @@ _PYTORCHS_OWN = frozenset(
     "aten prim prims quantized _quantized onednn mkl mkldnn sparse profiler c10d torch_nn "  # noqa: SIM905
     "_c10d_functional _c10d_functional_autograd _dtensor".split()
 )
-_REDUCTION = getattr(torch.Tag, "reduction", None)  # older versions lack the tag
-# These have no kernel for the CPU, so however small their operands, they are counted from shapes.
+_REDUCTION = getattr(torch.Tag, "reduction", None)  # Older versions lack this tag.
+# These operators have no kernel for the CPU, so they are counted from shapes however small their
+# operands are.
 _FOR_ACCELERATORS = """
     torch_attn::_varlen_attn torch_attn::_varlen_attn_out torch_attn::_varlen_attn_backward
     _flash_attention_forward _flash_attention_backward _efficient_attention_forward
@@ -31,7 +32,7 @@ _FOR_ACCELERATORS = """
     _thnn_fused_gru_cell_backward _weight_int4pack_mm _cslt_sparse_mm _sparse_semi_structured_mm
     _sparse_semi_structured_addmm _sparse_semi_structured_linear _scaled_grouped_mm
 """
-# Batch norm updates these without saying so in its schema.
+# Batch norm updates these arguments without saying so in its schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
@@ -66,7 +67,7 @@ class Operator:
     """One overload, with what its schema, its tags and the rules say of it."""
 
     func: Any
-    name: str  # without `aten::`, the overload or an in-place underscore
+    name: str  # This lacks `aten::`, the overload's name and an in-place underscore.
     qualified_name: str
     parameters: tuple[tuple[str, Any], ...]
     written: tuple[str, ...]
@@ -79,7 +80,9 @@ class Operator:
     needs_accelerator: bool
 
     def gap(self, call: Call, module: str) -> Uncounted | None:
-        """What to list for a call of an operator without a rule, if anything."""
+        """Return the entry of `uncounted` for a call of an operator without a rule, if
+        it gets one.
+        """
         is_hidden = not self.is_builtin or foreign.may_be_a_product(call)
         if not self.is_builtin:
             reason = "a custom operator hides its work"
@@ -138,7 +141,7 @@ def operator_of(func: Any) -> Operator:
 
 
 def _rule_by_kind(func: Any, name: str, is_view: bool) -> Rule | None:
-    if func.namespace == "prim":  # sizes, strides and devices
+    if func.namespace == "prim":  # These only ask for sizes, strides and devices.
         return free.free
     if func.namespace not in ("aten", "prims"):
         return foreign.registered_formula(func)

@@ -22,11 +22,11 @@ def _row_length(left: torch.Tensor) -> int:
 
 
 def _product(left: Any, right: Any) -> Work:
-    """Operands of one batch shape, as every kernel below `matmul` gets them."""
+    """The operands have the same batch shape, as they do for every kernel below `matmul`."""
     rows = left.shape[-2] if left.ndim > 1 else 1
     columns = right.shape[-1] if right.ndim > 1 else 1
     is_complex = left.is_complex()
-    if is_sparse(left) and is_sparse(right):  # each stored value meets an average row
+    if is_sparse(left) and is_sparse(right):  # Each stored value meets an average row.
         met = compat.stored_values(left) * compat.stored_values(right) // max(left.shape[-1], 1)
         return formulas.product(met, 1, is_complex)
     if is_sparse(left):
@@ -37,7 +37,7 @@ def _product(left: Any, right: Any) -> Work:
 
 
 def _nested(left: torch.Tensor, result: torch.Tensor) -> Work:
-    """Each component has its own contracted length."""
+    """Each component of a nested tensor has its own contracted length."""
     if not left.is_nested:
         return formulas.product(result.numel(), left.shape[-1], left.is_complex())
     pieces = zip(result.unbind(), left.unbind(), strict=True)
@@ -51,14 +51,15 @@ rule("matmul_backward")(lambda call: _nested(call["self"], call["grad"]).times(s
 
 
 def _multiply(first: int, call: Call) -> Work | Fused:
-    """The operands are at `first` and after it; one before them is added to the result."""
+    """The factors are the arguments at `first` and after it. One before them is an addend."""
     left, right = call[first], call[first + 1]
     if left.is_nested or right.is_nested:
         return _nested(left, call.out)
     added = call.out.numel() if first and call["beta"] != 0 else 0
     work = _product(left, right)
     if right.ndim == 1 or is_sparse(left) or is_sparse(right):
-        # Autograd spells these gradients as elementwise or dense work.
+        # Autograd computes these gradients with elementwise or dense kernels, which would be
+        # miscounted.
         return each_operand(work, left, right, extra=added)
     return work.plus(formulas.elementwise(added))
 
@@ -79,7 +80,7 @@ def _sampled(call: Call) -> Fused:
 
 
 def _two_of_four(dense: str, dim: int, addend: str, call: Call) -> Work:
-    """Half of the sparse operand's values are stored, however they are packed."""
+    """A 2:4 sparse operand stores half of its values, however they are packed."""
     added = 0 if call[addend] is None or call["beta"] == 0 else call.out.numel()
     work = formulas.product(call.out.numel(), call[dense].shape[dim] // 2)
     return work.plus(formulas.elementwise(added))
@@ -142,7 +143,7 @@ def _linear_backward(call: Call) -> Work:
 
 @rule("_trilinear")
 def _bilinear(call: Call) -> Fused:
-    """`nn.Bilinear`: the first input meets the weight, and the result meets the second input."""
+    """In `nn.Bilinear`, the first input is multiplied by the weight, and that by the second."""
     first, weight, second = call[0], call[1], call[2]
     inner = formulas.product(call.out.numel(), math.prod(weight.shape[1:]))
     outer = formulas.product(call.out.numel(), second.shape[-1])
@@ -155,7 +156,7 @@ def _bilinear(call: Call) -> Fused:
 
 
 def linear_cross_entropy(call: Call) -> Fused:
-    """As the linear layer and the loss that it fuses."""
+    """The cost is that of the linear layer and the loss which the operator fuses."""
     logits = math.prod(call[0].shape[:-1]) * call[1].shape[0]
     work, softmax = formulas.product(logits, call[0].shape[-1]), formulas.FUSED["log_softmax"]
     return Fused(
@@ -165,8 +166,8 @@ def linear_cross_entropy(call: Call) -> Fused:
     )
 
 
-# PyTorch spells some cases of the next three as elementwise work, and some outer products as
-# matrix products. Each returns None where the kernels underneath already count right.
+# PyTorch runs some cases of the next three functions as elementwise work, and some outer products
+# as matrix products. A rule returns None where the kernels underneath already give the right count.
 
 
 def tensordot(call: Call) -> Fused:
@@ -186,7 +187,7 @@ def vecdot(call: Call) -> Fused:
 
 
 def einsum(call: Call) -> Fused | None:
-    """Two operands whose contracted length is 1."""
+    """Charge a product of two operands whose contracted length is 1, and leave other cases."""
     terms, arrow, output = call[0].replace(" ", "").partition("->")
     operands = call[1]
     if len(operands) != 2 or terms.count(",") != 1:
@@ -206,7 +207,7 @@ def einsum(call: Call) -> Fused | None:
 
 
 def _label_sizes(term: str, operand: Any) -> dict[str | int, int]:
-    """Dims under an ellipsis are numbered from the right, as they broadcast."""
+    """Return the size of each label. Dims under an ellipsis are numbered from the right."""
     before, _, after = term.partition("...")
     unnamed = range(len(before) + len(after) - operand.ndim, 0)
     labels: list[str | int] = [*before, *unnamed, *after]

@@ -21,7 +21,7 @@ def states_of(call: Call) -> list[Any]:
 
 def layers(cell: str, call: Call) -> Fused:
     source, states, weights = call[0], states_of(call), call["params"]
-    tokens = math.prod(source.shape[:-1])  # packed data holds real tokens alone
+    tokens = math.prod(source.shape[:-1])  # Packed data holds no padding.
     sequences, units = states[0].shape[1], states[-1].shape[-1]
     directions = 2 if call["bidirectional"] else 1
     per_direction = len(weights) // (call["num_layers"] * directions)
@@ -58,7 +58,8 @@ def layers(cell: str, call: Call) -> Fused:
         forward = forward.plus(
             through(weight) if weight.ndim == 2 else Work(other=tokens * weight.numel())
         )
-    # For each token and layer: the gates, the cell's state, and the input of the next layer.
+    # The kernel saves the gates, the cell's state and the next layer's input, for each token and
+    # layer.
     each = _GATES[cell] + (cell != "rnn_cell")
     reserve = tokens * units * directions * (call["num_layers"] * (each + 1) - 1)
     saved = Saved([source, *states], (0,), reserve * source.element_size())
@@ -84,7 +85,7 @@ for _cell, _names in {
 
 
 def _fused_cell(cell: str, call: Call) -> Fused:
-    """A GPU's kernel for what follows the gate products."""
+    """A GPU runs everything after the products of the gates as one kernel."""
     forward, backward = (arithmetic_on(call.out, each) for each in FUSED[cell])
     biases = [bias for bias in (call["input_bias"], call["hidden_bias"]) if bias is not None]
     added = arithmetic_on(call["input_gates"])

@@ -13,37 +13,37 @@ from pytest_flops.model.operation import Work
 
 
 class Knowledge(Protocol):
-    """What a count knows beyond shapes. A rule that asks is asked again at every call."""
+    """A count knows these things beyond shapes. A rule that asks for one is run at every call."""
 
     @property
     def padded_length(self) -> int:
-        """Of the batch that the transformer fast path last unpadded."""
+        """This is the length of the batch that the transformer fast path last unpadded."""
 
     @property
     def counts_masks(self) -> bool:
-        """Whether attention is charged only for the pairs that its mask leaves."""
+        """This says whether attention is charged only for the pairs that its mask leaves."""
 
     def live_pairs(
         self, heads: int, queries: int, keys: int, mask: torch.Tensor | None, is_causal: bool
     ) -> int:
-        """The query-key pairs to charge. `heads` is over all batches."""
+        """Return the query-key pairs to charge. `heads` counts the heads of all batches."""
 
     def integers(self, tensor: torch.Tensor) -> list[int] | None:
-        """A small tensor's values, flattened, or None if they are unknown."""
+        """Return a small tensor's values as a flat list, or None if they are unknown."""
 
 
 @dataclass(frozen=True)
 class Call:
     """One call of an operator. Rules read shapes and dtypes off it, and never values."""
 
-    parameters: Sequence[tuple[str, Any]]  # the schema's names and defaults
+    parameters: Sequence[tuple[str, Any]]  # These are the schema's names and defaults.
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Any
     known: Knowledge
 
     def __getitem__(self, which: int | str) -> Any:
-        """An argument by position or name; None if the operator has no such argument."""
+        """Return an argument by position or name, or None if the operator has no such argument."""
         for position, (name, default) in enumerate(self.parameters):
             if which in (position, name):
                 is_positional = position < len(self.args)
@@ -60,16 +60,16 @@ class Saved:
     """What an accelerator's kernel keeps for its backward pass."""
 
     operands: Sequence[torch.Tensor] = ()
-    results: Sequence[int] = ()  # positions among the tensors that it returns
+    results: Sequence[int] = ()  # These are positions among the tensors that the call returns.
     extra_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Fused:
-    """The cost of a call whose backward pass is charged as a whole, whatever kernels it takes.
+    """This is the cost of a call whose backward pass is charged as a whole, whatever its kernels.
 
-    `backward` is told which of `operands` need a gradient. None means that its cost is unknown.
-    With `saved`, the memory of the kernels underneath is replaced by what it declares.
+    `backward` is told which of `operands` need a gradient, and returns None if the cost is unknown.
+    With `saved`, what it declares replaces the memory of the kernels underneath.
     """
 
     forward: Work
@@ -79,16 +79,16 @@ class Fused:
 
 
 def each_operand(forward: Work, *operands: Any, extra: int = 0) -> Fused:
-    """A product: the same again for each operand that needs a gradient."""
+    """Return a product's cost, which is repeated for each operand that needs a gradient."""
     return Fused(
         forward.plus(Work(other=extra)), operands, lambda *needs: forward.times(sum(needs))
     )
 
 
-# A dict splits the work over the running module ("") and its children.
+# A rule may return a dict, which splits the work over the running module ("") and its children.
 Rule = Callable[[Call], Work | Fused | dict[str, Work]]
 RULES: dict[str, Rule] = {}
-rule = registrar(RULES)  # names lack `aten::` and an in-place underscore
+rule = registrar(RULES)  # The names lack `aten::` and an in-place underscore.
 
 
 def is_inexact(value: Any) -> bool:
