@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +20,13 @@ from pytest_flops.model.quantities import (
     quantity_of,
 )
 from pytest_flops.model.spec import Spec
-from pytest_flops.model.tree import Node, Tree, Uncounted, join_path, module_label, path_depth
-from pytest_flops.render.document import costly_modules, document
+from pytest_flops.model.tree import Node, Tree, Uncounted, join_path, module_label
+from pytest_flops.render.document import ByPath, document
+from pytest_flops.render.table import screen_table, table
 
 if TYPE_CHECKING:
     import sympy
 
-_SCREEN_ROWS = 50
 _SCALABLE = [name for name in QUANTITIES if "." not in name and not name.startswith("matmul_")]
 
 
@@ -234,23 +234,6 @@ class ModuleReport(Figures):
         return f"<{module_label(self.path)}: {super().__repr__()[1:]}"
 
 
-class _Modules(dict[str, ModuleReport]):
-    """Modules by path. A path with the segments that wrappers add finds its module too."""
-
-    def __init__(self, modules: Mapping[str, ModuleReport], aliases: Mapping[str, str]) -> None:
-        super().__init__(modules)
-        self._aliases = aliases
-
-    def __missing__(self, path: str) -> ModuleReport:
-        return self[self._aliases[path]]
-
-    def __contains__(self, path: object) -> bool:
-        return super().__contains__(path) or path in self._aliases
-
-    def get(self, path: str, default: Any = None, /) -> Any:
-        return self[path] if path in self else default  # noqa: SIM401
-
-
 class Report(ModuleReport):
     """The root of a counted model's tree of modules. `count` makes these."""
 
@@ -268,7 +251,7 @@ class Report(ModuleReport):
             path: ModuleReport(self, node) if path else self
             for path, node in self._tree.nodes.items()
         }
-        return _Modules(modules, self._tree.aliases)
+        return ByPath(modules, self._tree.aliases)
 
     @property
     def peak_bytes(self) -> int | None:
@@ -357,14 +340,8 @@ class Report(ModuleReport):
 
     def table(self, depth: int | None = None, width: int = 100) -> str:
         """Return a table of the modules that cost anything, down to `depth` if that is given."""
-        from pytest_flops.render.table import table  # This imports Rich, which is slow.
-
         return table(document(self._tree), depth, width)
 
     def __str__(self) -> str:
         """Return the table, as deep as fits a screen."""
-        rows = [path_depth(path) for path, _ in costly_modules(document(self._tree), None)]
-        depth = 1
-        while depth < max(rows) and sum(row <= depth + 1 for row in rows) <= _SCREEN_ROWS:
-            depth += 1
-        return self.table(depth)
+        return screen_table(document(self._tree))

@@ -19,7 +19,7 @@ from importlib.machinery import ModuleSpec
 from typing import NamedTuple, Self
 
 from pytest_flops.engines.shared.activity import Activity
-from pytest_flops.engines.shared.patching import Function, Patches
+from pytest_flops.engines.shared.patching import Function, Patches, collect_import_garbage
 
 _Pause = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -131,6 +131,7 @@ class _Imports:
                 lifted.enter_context(table.paused())
                 lifted.enter_context(table.lifted())
             execute(module)
+        collect_import_garbage()
         for table in self._tables:
             waiting, table.waiting = table.waiting, []
             with table.paused():

@@ -185,6 +185,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def collect_import_garbage() -> None:
+    """Free the cycles that an import has left while the collector is off.
+
+    One may hold a stack frame, and through its callers every tensor that was in use then. The
+    first count of a process would then have a higher peak than the others.
+    """
+    gc.collect(0)
+
+
 def own_methods(cls: type, base: type, main: str, only_main: bool = False) -> list[tuple[str, Any]]:
     """Return the entry points that `cls` defines: `main`, and public methods that `base` lacks."""
     return [

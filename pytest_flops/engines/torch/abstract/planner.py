@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from pytest_flops.common import nest
+from pytest_flops.engines.shared.patching import collect_import_garbage
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.abstract.values import Values, is_abstract
 from pytest_flops.engines.torch.abstract.weightless import Weightless
@@ -124,7 +126,10 @@ class Planner:
         plan = plans.get(signature)
         if plan is None:
             limit = _ALWAYS_AFFORDABLE if is_full else limits.each
+            modules = len(sys.modules)
             plan = self._decide(operator, args, kwargs, tensors, limit)
+            if len(sys.modules) != modules:  # Meta kernels import what they need on first use.
+                collect_import_garbage()
             if plan is RUN and _depends_on_signature_alone(operator, tensors):
                 plan = Plan(runs=True, is_steady=True)
             plans[signature] = plan
