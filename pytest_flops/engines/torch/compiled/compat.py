@@ -71,10 +71,10 @@ def with_backend(callback: Any, backend: Function, allows_breaks: bool = False) 
     return wrapper
 
 
-def skip_frame(with_callees: bool) -> object:
+def skip_frame(with_callees: bool, is_lasting: bool = True) -> object:
     actions = _types.FrameAction
     callees = actions.SKIP if with_callees else actions.DEFAULT
-    return _types.ConvertFrameReturn(_types.FrameExecStrategy(actions.SKIP, callees))
+    return _types.ConvertFrameReturn(_types.FrameExecStrategy(actions.SKIP, callees), is_lasting)
 
 
 def replace_guards(guarded_code: Any, check: Callable[[dict[str, object]], bool]) -> None:

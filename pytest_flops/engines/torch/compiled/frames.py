@@ -92,6 +92,8 @@ class FrameCompiler:
         code = frame.f_code
         if str(frame.f_globals.get("__name__")).startswith("pytest_flops."):
             return compat.skip_frame(with_callees=code.co_name in _HANDLERS)
+        if self._meters.ownership.here().hidden:  # Nothing of this call is counted.
+            return compat.skip_frame(with_callees=True, is_lasting=False)
         if not compat.is_skipped(code):
             self._met.append(code)
         self._owners.enter_frame(frame.f_locals)
