@@ -297,7 +297,7 @@ def _loop_of(
     else:  # A look-up touches only as much of its table as it writes.
         most = sum(written) if operation.kernel is Kernel.LOOK_UP else moved
         read = _bytes_in(call.reads, operation.operands, most)
-    sizes = {result.size for result in results}
+    sizes = {result.size for result in results or operation.operands}
     if operation.kernel not in _REDUCING or not (operation.operands and results):
         return read, written, sizes, None
     source, kept = operation.operands[0], tuple(n for n in results[0].shape if n != 1)

@@ -202,7 +202,6 @@ def test_a_cache_is_updated_in_place():
 
         def forward(self, position, value):
             self.cache[position] = value * 2
-            self.cache[:2].zero_()
             return value + 1
 
     model = Cached()

@@ -38,6 +38,7 @@ def give_up(eager: Tree, error: Exception) -> None:
     if isinstance(error, REFUSALS):
         raise error
     _log.debug("The compiled pass failed.", exc_info=error)
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
     cause = " ".join(str(error).strip().splitlines()[:2])
     eager.notes.append(
         f"torch.compile could not be followed with PyTorch {torch.__version__}, so these are the "

@@ -150,15 +150,6 @@ def modes_hidden(is_ours: Callable[[object], bool]) -> Iterator[None]:
         yield
 
 
-def hide_optimizer_hooks(patches: Patches, is_ours: Callable[[object], bool]) -> None:
-    optimizer = _module("optim.optimizer")
-    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
-        hooks = getattr(optimizer, name)
-        patches.set(
-            optimizer, name, type(hooks)(one for one in hooks.items() if not is_ours(one[1]))
-        )
-
-
 # Tracing
 
 

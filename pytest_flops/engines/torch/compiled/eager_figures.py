@@ -10,9 +10,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
+from typing import TypeGuard
 
 from pytest_flops.model.operation import FREE, Kernel, Operation, Phase, Work
-from pytest_flops.model.trace import OpCall, Trace
+from pytest_flops.model.trace import Event, OpCall, Trace
 
 _Key = tuple[str, Phase, str, str]  # A key has a module's path, a phase, a name and a dtype.
 
@@ -41,6 +42,34 @@ def take_eager_figures(compiled: Trace, eager: Trace) -> None:
         if type(event) is OpCall and event.graph is not None and not event.operation.work.matmul:
             compiled.events[position] = event._replace(operation=without_work(event.operation))
     _add_missing_work(compiled, eager)
+    _explain_attention(compiled, eager)
+
+
+def _explain_attention(compiled: Trace, eager: Trace) -> None:
+    """A graph does not say why attention took its kernel, and has no node for the math kernel."""
+    calls = [event for event in eager.events if _is_attention(event)]
+    reasons = {(call.owner.path, _kernel(call)): call.operation.reason for call in calls}
+    paths = set()
+    for position, call in enumerate(compiled.events):
+        if _is_attention(call):
+            paths.add(call.owner.path)
+            if reason := reasons.get((call.owner.path, _kernel(call))):
+                operation = dataclasses.replace(call.operation, reason=reason)
+                compiled.events[position] = call._replace(operation=operation)
+    for call in calls:
+        if _kernel(call) == "math" and call.owner.path not in paths:
+            bare = dataclasses.replace(
+                call.operation, work=FREE, moved_bytes=0, kernel=Kernel.NONE, launches=0
+            )
+            compiled.events.append(OpCall(bare, compiled.tree.node(call.owner.path), call.phase))
+
+
+def _is_attention(event: Event) -> TypeGuard[OpCall]:
+    return type(event) is OpCall and event.operation.attention is not None and event.repeats > 0
+
+
+def _kernel(call: OpCall) -> str | None:
+    return call.operation.attention and call.operation.attention.name
 
 
 def _add_missing_work(compiled: Trace, eager: Trace) -> None:

@@ -25,6 +25,12 @@ def _with_saved_seed(operator: Function, /, *args: object, **kwargs: object) -> 
     return torch.empty(2, dtype=torch.int64), operator(*args, **kwargs)
 
 
+def _returning_first(operator: Function, /, *args: object, **kwargs: object) -> object:
+    """Inductor's graphs use the result of a `_foreach_` update, which has none in eager code."""
+    operator(*args, **kwargs)
+    return args[0]
+
+
 _SPELLINGS: dict[str, Function] = {
     "prims.convert_element_type.default": lambda x, dtype: _aten._to_copy.default(x, dtype=dtype),
     "prims.device_put.default": lambda x, *device: _aten.clone.default(x),
@@ -42,6 +48,8 @@ def implementation(target: Function) -> Function:
     name = str(target)
     if name in _FOLLOWED:
         return target
+    if name.startswith("aten._foreach_") and "_." in name:
+        return functools.partial(_returning_first, target)
     return _SPELLINGS.get(name) or compat.plain_kernel(target) or target
 
 

@@ -18,6 +18,7 @@ from pytest_flops.engines.torch import activity
 from pytest_flops.engines.torch.abstract.weightless import Weightless
 from pytest_flops.engines.torch.compiled import compat
 from pytest_flops.engines.torch.forms import CPU
+from pytest_flops.engines.torch.intercept import optimizers
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(pytest_flops.common.__file__)) + os.sep
@@ -25,7 +26,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _TRITON_FOLDER = os.path.join(os.sep, "triton", "runtime", "")
 _AUTOCAST_QUESTIONS = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
 # The compiled model needs these patches too, since they make up for the missing GPU.
-_KEPT = (*_AUTOCAST_QUESTIONS, "set_autocast_enabled", "set_autocast_dtype", "_validate_device")
+_KEPT = (*_AUTOCAST_QUESTIONS, "set_autocast_enabled", "set_autocast_dtype", "clear_autocast_cache", "_validate_device")
 
 
 def is_pytorchs(filename: str) -> bool:
@@ -57,7 +58,9 @@ class Tracing:
             lifted.enter_context(self._wiring.patches.lifted(self._is_kept))
             for cls, forward in self._declared.items():
                 lifted.set(cls, "forward", forward)
-            compat.hide_optimizer_hooks(lifted, _is_ours)
+            # Leaving the emulated CUDA's autocast changes this, and the compiler checks it.
+            lifted.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+            torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
             yield
 
     @contextlib.contextmanager
@@ -90,14 +93,15 @@ class Tracing:
 
     def _is_refused(self, code: types.CodeType) -> bool:
         is_ours = code.co_filename.startswith(_OUR_FOLDER) and code.co_name != "<lambda>"
-        if is_ours or _TRITON_FOLDER in code.co_filename:
-            self.has_refused = True
+        if not (is_ours or _TRITON_FOLDER in code.co_filename):
+            return False
+        self.has_refused = True
+        if code.co_filename != optimizers.__file__:  # Our hooks only come around a whole step.
             self._context.meters.tree.remark(
                 "Compiled code calls a Triton kernel, or something with a declared cost. That call "
                 "was counted between two graphs, so the compiler may save or fuse a little more."
             )
-            return True
-        return False
+        return True
 
 
 def _call(original: Function, /, *args: object, **kwargs: object) -> object:
