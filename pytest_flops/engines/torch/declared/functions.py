@@ -23,7 +23,7 @@ from pytest_flops.engines.torch.rules.operations import fused_operation
 from pytest_flops.model.operation import Operation
 
 
-class _Call(NamedTuple):
+class _ForwardCall(NamedTuple):
     """A forward call leaves this record for its backward pass."""
 
     cost: Cost
@@ -43,7 +43,7 @@ class DeclaredFunction:
         cls: Any = rule.target
         self._forward, self._setup, self._backward = cls.forward, cls.setup_context, cls.backward
         self._has_setup = cls.setup_context is not Function.setup_context
-        self._last: _Call | None = None
+        self._last: _ForwardCall | None = None
 
     def install(self, patches: Patches) -> None:
         def forward(*args: object) -> object:
@@ -76,7 +76,7 @@ class DeclaredFunction:
         operation = fused_operation(self._rule.op, tensors, tensors_in(result), cost.work)
         if not frame.hidden:
             self._meters.fused.record(operation, frame, tensors, result)
-        self._last = _Call(
+        self._last = _ForwardCall(
             cost, operation, None if forms is None else stand_in.layouts(operands), kept
         )
         if not self._has_setup:
@@ -98,7 +98,7 @@ class DeclaredFunction:
             self._setup(ctx, inputs, output)
 
     def _on_backward(self, ctx: object, *gradients: object) -> object:
-        call: _Call | None = getattr(ctx, "declared_call", None)
+        call: _ForwardCall | None = getattr(ctx, "declared_call", None)
         if call is None:
             return self._backward(ctx, *gradients)
         frame = self._meters.ownership.here()
