@@ -63,7 +63,10 @@ def _time_batch_channel(call: Call) -> Fused:
 
 
 def of_complex_numbers(op: Any, call: Call) -> Fused | None:
-    """PyTorch would spell it as three real convolutions, which is its kernel's trick."""
+    """Charge a complex convolution by its definition, or return None for a real one.
+
+    PyTorch runs it as three real convolutions, which would give a count that is too low.
+    """
     if not call[1].is_complex():
         return None
     with compat.modes_paused(), torch.no_grad():
@@ -89,7 +92,7 @@ for _rank in (1, 2, 3):
 
 
 def _deformed(call: Call, result: torch.Tensor) -> tuple[Work, Work]:
-    """The convolution, and the bilinear sampling of what it reads."""
+    """Return the work of a deformable convolution, and that of sampling the values it reads."""
     weight = call["weight"]
     positions = result.numel() // weight.shape[0]
     sampled = positions * call["input"].shape[1] * math.prod(weight.shape[2:])

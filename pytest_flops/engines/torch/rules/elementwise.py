@@ -15,7 +15,7 @@ from pytest_flops.model.operation import FREE, Work
 
 
 def arithmetic_on(tensor: Any, each: int = 1) -> Work:
-    """Integer and boolean work is free."""
+    """Charge `each` FLOPs for every element of a tensor. Integers and booleans cost none."""
     if not is_inexact(tensor):
         return FREE
     elements = compat.stored_values(tensor) if is_sparse(tensor) else tensor.numel()
@@ -28,7 +28,7 @@ def arithmetic_on(tensor: Any, each: int = 1) -> Work:
     _dirichlet_grad rrelu_with_noise_functional leaky_relu
 """)
 def pointwise(call: Call) -> Work:
-    """Also the rule of every operator tagged `pointwise`."""
+    """This is also the rule of every operator that PyTorch tags as `pointwise`."""
     return arithmetic_on(call.out)
 
 
@@ -43,7 +43,7 @@ def pointwise(call: Call) -> Work:
     prims::var
 """)
 def reduction(call: Call) -> Work:
-    """Also the rule of every operator tagged `reduction`, a tag that older versions lack."""
+    """This is also the rule of every operator tagged `reduction`. Older versions lack that tag."""
     return arithmetic_on(call[0])
 
 
@@ -81,16 +81,16 @@ def _index_add(call: Call) -> Work:
 def _index_put(call: Call) -> Work:
     if not (call["accumulate"] and is_inexact(call[0])):
         return FREE
-    if call["indices"] is None:  # `put`
+    if call["indices"] is None:  # The operator is `put`, which takes flat positions.
         return arithmetic_on(call[2])
     return formulas.elementwise(max(_indexed(call[0], call["indices"]), call[2].numel()))
 
 
 def _indexed(target: torch.Tensor, indices: list[torch.Tensor | None]) -> int:
-    """The elements that integer indices pick, which the values may be broadcast to."""
+    """Count the elements that integer indices pick. The values may be broadcast to that many."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        return 0  # what a mask picks depends on its values
+        return 0  # The number of elements that a mask picks depends on its values.
     shapes = [tuple(index.shape) for index in given.values()]
     whole = (size for dim, size in enumerate(target.shape) if dim not in given)
     return formulas.broadcast_elements(*shapes) * math.prod(whole)
@@ -98,7 +98,7 @@ def _indexed(target: torch.Tensor, indices: list[torch.Tensor | None]) -> int:
 
 @rule("histogram _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
 def _histogram(call: Call) -> Work:
-    """Counting is integer work. Weights are added."""
+    """Counting into bins is integer work, so only the additions of weights are FLOPs."""
     return arithmetic_on(call["weight"])
 
 
@@ -109,7 +109,7 @@ rule("_unsafe_masked_index_put_accumulate")(lambda call: arithmetic_on(call["val
 
 
 def for_each(name: str, call: Call) -> Work:
-    """The rule of the `_foreach_` operators, which optimizers use."""
+    """This is the rule of the `_foreach_` operators, which optimizers use."""
     steps = {"addcmul": 2, "addcdiv": 2, "lerp": 3}.get(name, 1)
     tensors = call[0] if isinstance(call[0], list | tuple) else call[1]
     return Work(other=sum(arithmetic_on(tensor, steps).other for tensor in tensors))
@@ -150,4 +150,4 @@ def _integer_work(call: Call) -> Work:
     _fake_quantize_learnable_per_channel_affine_backward
 """)
 def _fake_quantize(call: Call) -> Work:
-    return arithmetic_on(call[0], 4)  # scale, round, clamp, scale back
+    return arithmetic_on(call[0], 4)  # Each value is scaled, rounded, clamped and scaled back.

@@ -109,12 +109,13 @@ rule("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")(lambda call: _sampled
 def _grid_sample_backward(call: Call) -> Work:
     taps, scatter = _sampled(call, call["grad_output"]), arithmetic_on(call["grad_output"])
     for_source, for_grid = call["output_mask"] or (True, True)
-    # The nearest pixel is only copied, but its gradient is added up. The grid then has none.
+    # In nearest mode a pixel is only copied, but the backward pass adds up its gradients. The grid
+    # gets no gradient in that mode.
     return (taps if taps.other else scatter).times(for_source).plus(taps.times(for_grid))
 
 
 def _aligned(call: Call, result: Any) -> Work:
-    # An adaptive ratio depends on each box's size; it is counted as the usual 2.
+    # An adaptive sampling ratio depends on each box's size, so it is counted as the usual 2.
     ratio = call["sampling_ratio"] if call["sampling_ratio"] > 0 else 2
     return formulas.interpolation(result.numel(), 4 * ratio**2)
 
@@ -129,4 +130,4 @@ rule("torchvision::roi_pool torchvision::ps_roi_pool")(lambda call: arithmetic_o
 @rule("torchvision::nms")
 def _non_maximum_suppression(call: Call) -> Work:
     boxes = call[0].shape[0]
-    return formulas.elementwise(boxes * (boxes - 1) // 2, 12)  # one overlap for each pair
+    return formulas.elementwise(boxes * (boxes - 1) // 2, 12)  # Each pair is intersected once.

@@ -16,19 +16,21 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+# These operators only allocate, or change what a tensor says of itself, so no kernel runs.
 _STILL = _names(
     """
     _unsafe_view lift_fresh _local_scalar_dense resize set _sparse_coo_tensor_with_dims_and_tensors
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided
     """
 )
-# These take only a shape from their first operand, or overwrite it.
+# These operators never read their first operand. They take its shape, or overwrite it.
 _WRITE_ONLY = _names(
     """
     copy fill zero bernoulli normal uniform zeros_like ones_like full_like rand_like randn_like
     randint_like new_zeros new_ones new_full
     """
 )
+# These operators touch only the indexed part of their first operand, however large it is.
 _LOOK_UPS = _names("embedding index _unsafe_index index_select gather take masked_select")
 _UPDATES = _names(
     "index_put _index_put_impl index_copy index_add index_reduce scatter scatter_add scatter_reduce"
