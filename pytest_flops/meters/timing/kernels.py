@@ -65,6 +65,8 @@ def _without_products(operation: Operation, device: Device, is_compiled: bool) -
         return
     if isinstance(rows := details.get("rows"), int):
         yield Term("rows", 32 * rows / cycles(device), INSTRUCTIONS)
+    if isinstance(loops := details.get("loops"), int):
+        yield Term("loops", loops * _MICROSECOND, INSTRUCTIONS)
     if family == "pointwise" and operation.strides:
         arrays = [pair for pair in zip(specs, operation.strides, strict=False) if pair[0].size > 1]
         if len({_innermost(*pair) for pair in arrays} - {None}) > 1:

@@ -26,7 +26,8 @@ def peak_of(operation: Operation, device: Device) -> tuple[str, float]:
     dtype = operation.product_dtype
     if device.platform == "tpu" and dtype in ("float32", "tf32"):
         # A TPU multiplies float32 in one pass of bfloat16, unless a higher precision is asked for.
-        return "half", device.flops["bfloat16"] / _details(operation).get("passes", 1)
+        passes: Any = operation.details.get("passes", 1)
+        return "half", device.flops["bfloat16"] / passes
     family = dtype.partition("_")[0].removeprefix("u")
     if family in device.flops:
         return _PRECISIONS.get(family, family), device.flops[family]
@@ -117,7 +118,8 @@ def _row_bits(spec: Spec, strides: tuple[int, ...]) -> int:
 def convolution(
     operation: Operation, device: Device, is_backward: bool, is_compiled: bool
 ) -> Iterator[Term]:
-    details, flops, nbytes = _details(operation), flops_of(operation), operation.moved_bytes
+    details: Mapping[str, Any] = operation.details
+    flops, nbytes = flops_of(operation), operation.moved_bytes
     groups, taps = details["groups"], details["taps"]
     inputs, outputs = (max(channels // groups, 1) for channels in details["channels"])
     precision, peak = peak_of(operation, device)
@@ -125,7 +127,9 @@ def convolution(
     is_last = is_compiled or details.get("is_channels_last", True)
     direction = "backward" if is_backward else "forward"
     if groups > 1 and inputs == 1:
-        name = f"depthwise.{'last' if is_last else 'first'}.{direction}"
+        # cuDNN's fast channels-last kernels take windows of up to 7 x 7, and one output for each.
+        layout = "first" if not is_last else "last" if taps <= 49 and outputs == 1 else "generic"
+        name = f"depthwise.{layout}.{direction}"
         yield Term(name, flops / (32 * cycles(device)), INSTRUCTIONS)
         yield traffic(f"{name}.traffic", nbytes, device)
         return
@@ -147,9 +151,13 @@ def convolution(
 
 
 def attention(operation: Operation, device: Device, is_backward: bool) -> Iterator[Term]:
-    details = _details(operation)
+    details: Mapping[str, Any] = operation.details
     kernel, share = operation.attention or ("flash", 1.0)
     precision, peak = peak_of(operation, device)
+    if kernel == "math":
+        # The trace lists the kernels of unfused attention apart, with all but these products.
+        yield Term(f"product.{precision}", flops_of(operation) / peak, "arithmetic")
+        return
     if device.platform == "tpu":
         kernel = "pallas"
     elif details.get("is_generated"):
@@ -175,7 +183,3 @@ def attention(operation: Operation, device: Device, is_backward: bool) -> Iterat
     block = 4 * min(queries, _QUERY_BLOCK) * min(keys * share, _SPLIT_DEPTH) * width
     tail = (1 + is_backward) * block * device.multiprocessors / peak
     yield Term("attention.tail", tail, "launches", True)
-
-
-def _details(operation: Operation) -> Mapping[str, Any]:
-    return operation.details

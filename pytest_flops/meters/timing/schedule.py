@@ -18,7 +18,6 @@ from pytest_flops.model.trace import Block, OpCall
 from pytest_flops.model.tree import Node
 
 _MICROSECOND = 1000
-_HOST_BYTES_PER_NANOSECOND = 50  # This is a guess at a CPU's bandwidth, for offloaded work.
 _HEAVY = (Kernel.PRODUCT, Kernel.CONVOLUTION, Kernel.ATTENTION)
 
 Owners = tuple[Node, tuple[Node, ...]]  # These are a call's owner and the modules that share it.
@@ -70,8 +69,6 @@ class Schedule:
             price = self._price(operation, call.phase is Phase.BACKWARD, is_compiled)
             if repeats and (operation.collective or operation.transfer_bytes):
                 self._exchange(call, price.total * repeats)
-            elif call.writes and call.writes[0].is_on_host:
-                self._compute_on_host(call)
             elif has_lanes:
                 self._compute_beside_lanes(call, price)
             else:
@@ -104,16 +101,6 @@ class Schedule:
         for block in call.writes:
             self._ready[block] = done
 
-    def _compute_on_host(self, call: OpCall) -> None:
-        """The CPU does the work on offloaded blocks, such as an offloaded optimizer's step."""
-        nanoseconds = call.operation.moved_bytes * call.repeats // _HOST_BYTES_PER_NANOSECOND
-        self._host = max(self._host, self._inputs(call).time) + nanoseconds
-        if self._host > self.now:
-            exposed = min(nanoseconds, self._host - self.now)
-            self.waits[(call.owner, call.sharers), "slowdowns.offloading"] += exposed
-            self.unmeasured += exposed
-            self._wait_for_host(call)
-
     def _exchange(self, call: OpCall, nanoseconds: int) -> None:
         if not call.lane:
             self._wait_for_host(call)
@@ -136,6 +123,8 @@ class Schedule:
     def _wait_for_host(self, call: OpCall) -> None:
         if self._host > self.now:
             self.waits[(call.owner, call.sharers), "seconds.launches"] += self._host - self.now
+            # Only the host's time for an eager launch has been measured.
+            self.unmeasured += 0 if call.graph is None else self._host - self.now
             self.now = self._host
 
     def _wait_for(self, ready: _Ready) -> None:

@@ -104,6 +104,9 @@ def launch_of(
         # These kernels give each row a group of threads, which a short row leaves idle.
         width = math.prod(call["normalized_shape"] or source.shape[-1:])
         details["rows"] = source.numel() // max(width, 1)
+    elif "upsample_bi" in name and ("cubic" in name or not _is_channels_last(source)):
+        # These kernels give each pixel one thread, which goes through all images and channels.
+        details["loops"] = math.prod(source.shape[:2])
     return Launch(kernel, 1, details)
 
 

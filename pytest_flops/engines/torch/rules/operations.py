@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from pytest_flops.engines.torch.forms import spec_of, tensors_in
-from pytest_flops.engines.torch.rules import factors, statistics, traffic
+from pytest_flops.engines.torch.rules import factors, traffic
 from pytest_flops.engines.torch.rules.kernels import Launch, launch_of, launch_of_product
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Call, is_plain
@@ -15,7 +15,6 @@ from pytest_flops.model.operation import Operation, Work
 def operation_of(operator: Operator, call: Call, work: Work) -> Operation:
     operands, results = tensors_in((call.args, call.kwargs)), tensors_in(call.result)
     moved = traffic.moved_bytes(operator, operands, results)
-    moved += sum(nbytes for _, nbytes in statistics.missing_bytes(operator.name, call))
     launch = launch_of(operator, call, operands, work, moved)
     return _record(operator.name, operands, results, work, moved, launch)
 

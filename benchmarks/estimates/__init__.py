@@ -1,0 +1,1 @@
+"""Fits the estimates of time to public measurements, and scores them and the allocator."""
