@@ -29,6 +29,7 @@ from pytest_flops.engines.jax.tracing.protocol import Adapter, TraceContext
 from pytest_flops.engines.shared import patching, randomness
 from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.interrupts import interruptible
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.shared.snapshot import Snapshot
 from pytest_flops.model.options import Options
@@ -121,10 +122,10 @@ def _attempt(
     scopes = Scopes(are_paths=adapter.is_function, is_step=options.step)
     interceptor = Interceptor(tree, scopes, rules, activity, containers)
     modules = ModuleCalls(tree, scopes, rules, interceptor, containers)
-    own_gradients, masks = OwnGradients(activity), Masks()
+    own_gradients, masks = OwnGradients(activity), Masks(are_charged=options.attention == "masked")
     # The model gets copies of pytrees, but it can still reach static attributes and plain objects.
     snapshot = Snapshot(tuple(cls for cls in ARRAYS if cls.__module__ != "numpy"), weights=())
-    with patching.exclusive() as patches:
+    with patching.exclusive(), PatchTable(activity) as patches:
         patches.enter_context(patching.collector_paused())
         snapshot.add((model, *arguments[0], *arguments[1].values()))
         patches.callback(snapshot.restore)
@@ -136,7 +137,7 @@ def _attempt(
         interceptor.install(patches)
         labelling.install(patches)
         own_gradients.install(patches)
-        if options.attention == "masked":
+        if options.attention == "masked" or options.named_device is not None:
             masks.install(patches)
         if may_read:
             input_values.allow_reads(patches, containers.given, activity)

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from pytest_flops.devices import Device
 from pytest_flops.engines.jax import rules
 from pytest_flops.engines.jax.analysis import collectives, compat, kernels
+from pytest_flops.engines.jax.analysis.attention import FoundAttention, attention_of
 from pytest_flops.engines.jax.analysis.explicit_sharding import Placement
 from pytest_flops.engines.jax.analysis.layouts import Layout, layout_of
 from pytest_flops.engines.jax.analysis.program import Instruction, Value
@@ -53,16 +54,22 @@ class Operations:
             for result in instruction.results:
                 if read[0] < result.layout.nbytes:
                     self._broadcasts[result] = read[0]
-        key = eqn, read, written, instruction.work, here.axes, here.shards, here.is_in_kernel
+        attention = self._device and attention_of(instruction)
+        place = here.axes, here.shards, here.is_in_kernel
+        key = eqn, read, written, instruction.work, place, attention
         if key not in self._known:
-            self._known[key] = self._made(instruction, read, written)
+            self._known[key] = self._made(instruction, read, written, attention)
         return self._known[key]
 
     def _bytes_of(self, value: Value) -> int:
         return 0 if value.is_literal else self._broadcasts.get(value, value.layout.nbytes)
 
     def _made(
-        self, instruction: Instruction, read: Sequence[int], written: Sequence[int]
+        self,
+        instruction: Instruction,
+        read: Sequence[int],
+        written: Sequence[int],
+        attention: FoundAttention | None,
     ) -> tuple[Operation, ...]:
         eqn, here, work = instruction.eqn, instruction.position, instruction.work or FREE
         name = eqn.primitive.name
@@ -78,20 +85,35 @@ class Operations:
         )
         is_sync = rules.is_callback(eqn) and not here.is_in_kernel
         is_opaque = instruction.work is None and instruction.bodies is None
+        fields = self._kernel(instruction, read, written)
+        if work.matmul:
+            fields |= self._of_product(eqn, fields.get("details", ()), attention)
         own = _interned(
             name,
             operands=tuple(array.spec for array in operands),
             results=tuple(array.spec for array in results),
             work=work.times(here.shards),
             device_work=Work(work.matmul // devices, work.other // devices),
-            product_dtype=rules.product_dtype(eqn) if work.matmul else "float32",
             is_host_sync=is_sync,
             collective=named[0] if named else None,
             is_uncounted=is_opaque and rules.gap_of(eqn, "") is not None,
             source=compat.user_line(eqn) if is_sync or named else "",
-            **self._kernel(instruction, read, written),
+            **fields,
         )
         return own, *(exchange(item, eqn) for item in (*named[1:], *implied))
+
+    def _of_product(
+        self, eqn: JaxprEqn, details: tuple[object, ...], attention: FoundAttention | None
+    ) -> dict[str, Any]:
+        """Return the fields of the record that only products and attention have."""
+        dtype, passes, reason = rules.precision_of(eqn, self._device)
+        details += (("passes", passes),) if passes > 1 else ()
+        fields: dict[str, Any] = {"product_dtype": dtype, "reason": reason, "details": details}
+        if attention is None:
+            return fields
+        if attention.kernel.name != "math":
+            fields |= {"kernel": Kernel.ATTENTION, "details": details + attention.details}
+        return fields | {"attention": attention.kernel, "reason": attention.reason or reason}
 
     def _kernel(
         self, instruction: Instruction, read: Sequence[int], written: Sequence[int]

@@ -9,7 +9,8 @@ from pytest_flops.engines.jax.rules.control_flow import Bodies, bodies_of
 from pytest_flops.engines.jax.rules.gaps import gap_of, is_callback, kernel_name, unknown_length
 from pytest_flops.engines.jax.rules.kernels import equations
 from pytest_flops.engines.jax.rules.labels import labels_of
-from pytest_flops.engines.jax.rules.registry import product_dtype, work_of
+from pytest_flops.engines.jax.rules.precision import precision_of
+from pytest_flops.engines.jax.rules.registry import work_of
 
 __all__ = [
     "Bodies",
@@ -19,7 +20,7 @@ __all__ = [
     "is_callback",
     "kernel_name",
     "labels_of",
-    "product_dtype",
+    "precision_of",
     "unknown_length",
     "work_of",
 ]

@@ -35,15 +35,17 @@ def bodies_of(eqn: JaxprEqn, while_trips: int | None = None) -> Bodies | None:
         bodies = _while(eqn, while_trips)
     else:
         bodies = FOLLOWED[name](eqn) if name in FOLLOWED else None
-    if bodies is None or labels.label_of(eqn, labels.LIVE) is None:
+    if bodies is None or not labels.labels_of(eqn):
         return bodies
-    mask = {key: labels.label_of(eqn, key) for key in labels.MASK_LABELS}
-    return bodies._replace(runs=[(_labelled(body, mask), times) for body, times in bodies.runs])
+    found = {key: n for key in labels.INHERITED if (n := labels.label_of(eqn, key)) is not None}
+    if not found:
+        return bodies
+    return bodies._replace(runs=[(_labelled(body, found), times) for body, times in bodies.runs])
 
 
-def _labelled(jaxpr: Jaxpr, mask: dict[str, int | None]) -> Jaxpr:
+def _labelled(jaxpr: Jaxpr, inherited: dict[str, int]) -> Jaxpr:
     """The name stacks inside a body start anew, so they lack the labels around it."""
-    return compat.with_equations(jaxpr, [labels.relabelled(eqn, mask) for eqn in jaxpr.eqns])
+    return compat.with_equations(jaxpr, [labels.relabelled(eqn, inherited) for eqn in jaxpr.eqns])
 
 
 def _body(eqn: JaxprEqn, key: str) -> Jaxpr:

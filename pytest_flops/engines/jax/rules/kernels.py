@@ -10,19 +10,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from pytest_flops.costs import formulas
 from pytest_flops.engines.jax.compat import jaxprs_of
 from pytest_flops.engines.jax.rules import compat, labels
 from pytest_flops.engines.jax.rules.registry import (
-    factors,
     inexact_positions,
     operand,
     result,
     rule,
     size,
+    work_of,
 )
 from pytest_flops.model.operation import Work
 
@@ -31,10 +30,11 @@ _LAUNCHES = "pallas_call", "mpmd_map", "run_state", "custom_vmap_call"
 _KERNELS_FOLDER = "experimental/pallas/ops/"
 
 
-class _Sizes(NamedTuple):
+class Sizes(NamedTuple):
     """What the cost of attention depends on."""
 
-    pairs: int
+    queries: int  # This counts the queries of all heads and samples.
+    keys: int
     d_qk: int
     d_v: int
 
@@ -42,16 +42,16 @@ class _Sizes(NamedTuple):
 class _Attention(NamedTuple):
     """A kernel of either pass. Its first floating-point operands are the query, key and value."""
 
-    sizes: Callable[[JaxprEqn], _Sizes]
+    sizes: Callable[[JaxprEqn], Sizes]
     gradients: Mapping[str, int] = {}  # the position of each among a backward kernel's results
 
 
-def _sizes_of(query: Sequence[int], keys: int, d_qk: int, d_v: int, eqn: JaxprEqn) -> _Sizes:
+def _sizes_of(query: Sequence[int], keys: int, d_qk: int, d_v: int, eqn: JaxprEqn) -> Sizes:
     rows = math.prod(query) // d_qk * math.prod(compat.mapped_sizes(eqn))
-    return _Sizes(rows * keys, d_qk, d_v)
+    return Sizes(rows, keys, d_qk, d_v)
 
 
-def _heads_first(eqn: JaxprEqn) -> _Sizes:
+def _heads_first(eqn: JaxprEqn) -> Sizes:
     """The last two axes are tokens and features, in either order. Only tokens come in blocks."""
 
     def tokens_and_features(array: compat.Blocked) -> Sequence[int]:
@@ -63,7 +63,7 @@ def _heads_first(eqn: JaxprEqn) -> _Sizes:
     return _sizes_of(query.shape, keys, d_qk, d_v, eqn)
 
 
-def _tokens_first(eqn: JaxprEqn) -> _Sizes:
+def _tokens_first(eqn: JaxprEqn) -> Sizes:
     """The axes are batch, tokens, heads and features."""
     blocked = compat.blocked_operands(eqn) if eqn.primitive.name == "pallas_call" else {}
     query, key, value = (
@@ -73,7 +73,7 @@ def _tokens_first(eqn: JaxprEqn) -> _Sizes:
     return _sizes_of(query, key[-3], key[-1], value[-1], eqn)
 
 
-def _cudnn(eqn: JaxprEqn) -> _Sizes:
+def _cudnn(eqn: JaxprEqn) -> Sizes:
     query, key, value = (operand(eqn, position).shape for position in range(3))
     keys = key[-2] if eqn.params["layout"] else key[-3]  # layout 1 has heads before tokens
     if "fp8" not in eqn.primitive.name and size(pages := operand(eqn, 8)):
@@ -139,6 +139,12 @@ def _attention_in(eqn: JaxprEqn) -> _Attention | None:
     return None if source is None else _ATTENTION.get(source)
 
 
+def fused_attention(eqn: JaxprEqn) -> tuple[str, Sizes] | None:
+    """Return the name that `attention_kernels` has for an equation's kernel, with its sizes."""
+    kernel = _attention_in(eqn)
+    return kernel and ("flash" if eqn.primitive.name in _LAUNCHES else "cudnn", kernel.sizes(eqn))
+
+
 @rule(" ".join((*_LAUNCHES, *_CUDNN)))
 def _kernel(eqn: JaxprEqn) -> Work | None:
     if attention := _attention_in(eqn):
@@ -152,20 +158,28 @@ def _kernel(eqn: JaxprEqn) -> Work | None:
     return None
 
 
-@factors(" ".join(_LAUNCHES))
-def _first_floats(eqn: JaxprEqn) -> list[ShapedArray]:
-    return [operand(eqn, position) for position in inexact_positions(eqn)[:2]]
+def main_product(eqn: JaxprEqn) -> JaxprEqn:
+    """Return the first product inside a kernel, or else the equation itself.
+
+    A kernel's operands do not tell what it multiplies, since they include indices and scales.
+    """
+    for body in jaxprs_of(eqn):
+        for inner in map(main_product, body.eqns):
+            if not any(jaxprs_of(inner)) and (work := work_of(inner)) and work.matmul:
+                return inner
+    return eqn
 
 
 def _attention(eqn: JaxprEqn, kernel: _Attention) -> Work:
+    queries, keys, *depths = kernel.sizes(eqn)
     if not kernel.gradients:
-        return formulas.attention(*kernel.sizes(eqn))
+        return formulas.attention(queries * keys, *depths)
     bits = labels.label_of(eqn, labels.GRADIENTS)
     wanted = {
         name: name in kernel.gradients if bits is None else bool(bits >> bit & 1)
         for bit, name in enumerate(_GRADIENTS)
     }
-    return formulas.attention_backward(*kernel.sizes(eqn), **wanted)
+    return formulas.attention_backward(queries * keys, *depths, **wanted)
 
 
 def _megablox(eqn: JaxprEqn) -> Work:

@@ -17,7 +17,10 @@ TAPS = "taps"  # positions times kernel elements of the original convolution
 TRIPS = "trips"  # of a `while`, as the values of inputs decide them
 GRADIENTS = "gradients"  # a bit each for the query, key, value and bias that a kernel pays for
 # Of attention over QUERIES x KEYS pairs, a mask leaves LIVE in every OUT_OF.
-QUERIES, KEYS, LIVE, OUT_OF = MASK_LABELS = "queries", "keys", "live", "out_of"
+QUERIES, KEYS, LIVE, OUT_OF = "queries", "keys", "live", "out_of"
+CHARGED_DENSE = "charged_dense"  # The share of LIVE pairs shortens the time, but not the FLOPs.
+# The equations inside a body take these labels from the equation around them.
+INHERITED = QUERIES, KEYS, LIVE, OUT_OF, CHARGED_DENSE, GRADIENTS
 
 
 def labelled(key: str, value: int = 1) -> AbstractContextManager[object]:

@@ -39,7 +39,7 @@ def work_of(eqn: JaxprEqn) -> Work | None:
 def _under_mask(eqn: JaxprEqn, work: Work) -> Work:
     """Attention pays for the pairs that its mask leaves. Work on each token stays whole."""
     live, out_of = labels.label_of(eqn, labels.LIVE), labels.label_of(eqn, labels.OUT_OF)
-    if live is None or not out_of:
+    if live is None or not out_of or labels.label_of(eqn, labels.CHARGED_DENSE):
         return work
     sides = Counter(labels.label_of(eqn, key) for key in (labels.QUERIES, labels.KEYS))
     arrays = map(array_of, (*eqn.invars, *eqn.outvars))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
@@ -178,14 +176,21 @@ def _splash(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
     return mask, tables | _given({"query_segments": query_segments, "key_segments": key_segments})
 
 
-def attention_functions() -> list[tuple[Callable[..., object], Reader]]:
-    """JAX's kernels are imported here, since a model may import one only once it runs."""
-    kernels = "jax.experimental.pallas.ops.tpu"
-    found: dict[str, Reader] = {
-        "jax.nn.dot_product_attention": _dot_product,
-        f"{kernels}.flash_attention._flash_attention": _flash,
-        f"{kernels}.splash_attention.splash_attention_kernel._splash_attention": _splash,
-    }
-    for library in {"flax.linen", "flax.nnx"} & sys.modules.keys():
-        found[f"{library}.dot_product_attention"] = _dot_product
-    return [(pkgutil.resolve_name(path), reader) for path, reader in found.items()]
+def as_skipped(mask: Mask, arrays: Mapping[str, jax.Array]) -> tuple[Mask, dict[str, jax.Array]]:
+    """Reduce a mask to what a fused kernel skips: a window, or the blocks that are empty."""
+    if not isinstance(mask, _BlockMask):
+        return mask, {}
+    tables = mask.tables & {"block_mask", "data_next"}
+    return mask._replace(function=None, tables=tables), {name: arrays[name] for name in tables}
+
+
+_KERNELS = "jax.experimental.pallas.ops.tpu"
+# Each row has a module, the name of an attention function in it, and the reader of its mask.
+FUNCTIONS: list[tuple[str, str, Reader]] = [
+    ("jax.nn", "dot_product_attention", _dot_product),
+    ("flax.linen", "dot_product_attention", _dot_product),
+    ("flax.nnx", "dot_product_attention", _dot_product),
+    ("tokamax", "dot_product_attention", _dot_product),
+    (f"{_KERNELS}.flash_attention", "_flash_attention", _flash),
+    (f"{_KERNELS}.splash_attention.splash_attention_kernel", "_splash_attention", _splash),
+]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -32,8 +33,8 @@ from pytest_flops.engines.jax.rules.values import (
     concrete,
     identity,
 )
-from pytest_flops.engines.jax.tracing.attention import Mask, Reader, attention_functions
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.jax.tracing.attention import FUNCTIONS, Mask, Reader, as_skipped
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Tree, Uncounted
 
@@ -56,16 +57,22 @@ class _Pending(NamedTuple):
 class Masks:
     """The masks of one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, are_charged: bool) -> None:
+        """Masks that are not charged still tell the time of a kernel that skips blocks."""
+        self._are_charged = are_charged
         self._pending: list[_Pending] = []
         self._shares: dict[int, list[Fraction]] = defaultdict(list)  # one for each run
         self._counted: dict[Hashable, tuple[Fraction, object]] = {}
         self._met_unknown = False
 
-    def install(self, patches: Patches) -> None:
-        for function, reader in attention_functions():
+    def install(self, patches: PatchTable) -> None:
+        def intercept(module: str, name: str, reader: Reader) -> None:
+            function = getattr(sys.modules[module], name)
             around = functools.partial(self._on_attention, inspect.signature(function), reader)
-            patches.intercept(function, around)
+            patches.intercept(function, patches.guarded(around))
+
+        for module, name, reader in FUNCTIONS:
+            patches.when_imported(module, functools.partial(intercept, module, name, reader))
 
     def _on_attention(
         self,
@@ -82,6 +89,9 @@ class Masks:
         call = signature.bind(*args, **kwargs)
         mask, arrays = reader(call.arguments)
         found = {labels.QUERIES: mask.queries, labels.KEYS: mask.keys}
+        if not self._are_charged:
+            mask, arrays = as_skipped(mask, arrays)
+            found[labels.CHARGED_DENSE] = 1
         if arrays:
             found[_PENDING] = self._mark(mask, arrays, call)
         else:
@@ -122,7 +132,7 @@ class Masks:
         frame = Frame(jaxpr, sources, Evaluation())
         frame.bind_constants(consts)
         self._visit(frame)
-        if frame.evaluation.met_limit:
+        if frame.evaluation.met_limit and self._are_charged:
             reason = "the mask is too large to hold, so its attention was counted as dense"
             tree.cannot_count(Uncounted("attention_mask", "", reason, hidden=False))
         elif self._met_unknown:
