@@ -15,12 +15,13 @@ from pytest_flops.gate.attribution import ancestors, named
 from pytest_flops.gate.difference import Difference, changed_dtypes
 from pytest_flops.gate.findings import Cause
 from pytest_flops.gate.slowdowns import slowdowns
-from pytest_flops.model.operation import Operation, Phase
+from pytest_flops.model.operation import Phase
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import value_bits
 from pytest_flops.model.tree import Tree, unnumbered
 
 _Rule = Callable[[Difference, Tree], Iterator[Cause]]
+_FEW_BYTES = 256  # A collective of this size carries a loss or a norm, and no activations.
 _SAME_PRODUCTS = {
     "activation_bytes": "the same products keep more for the backward pass",
     "moved_bytes": "the same products come with more memory traffic",
@@ -35,7 +36,12 @@ def causes(difference: Difference, tree: Tree, grown: Collection[str]) -> list[C
         matches = (cause for rule in rules for cause in rule(difference, tree))
         return [cause for cause in matches if public_name(cause.quantity) in families]
 
-    return found(*_CLEAR, _slowdowns) or found(_larger_weights, _more_memory)[:1]
+    clear = found(*_CLEAR, _slowdowns)
+    # A slower form of attention often computes in float32. A wider dtype elsewhere is the reverse
+    # case, in which the dtype has ruled the fast kernel out.
+    if not _is_widened_outside_attention(difference, tree):
+        clear.sort(key=lambda cause: cause.quantity.startswith("matmul_by_dtype"))
+    return clear or found(_larger_weights, _more_memory)[:1]
 
 
 def is_inexcusable(difference: Difference, tree: Tree) -> bool:
@@ -96,17 +102,26 @@ def _wider_products(difference: Difference, tree: Tree) -> Iterator[Cause]:
     yield Cause(f"products moved from {shift.source} to {shift.target}{why}", name)
 
 
+def _is_widened_outside_attention(difference: Difference, tree: Tree) -> bool:
+    shift = difference.shift("matmul_by_dtype", to_worse=True)
+    return shift is not None and shift.amount > suspects.attention_flops(tree, shift.target)
+
+
 def _wider_inputs(difference: Difference) -> str:
     changed = changed_dtypes(difference.before, difference.after)
     return ", ".join(f"{was} to {now}" for was, now in changed if value_bits(now) > value_bits(was))
 
 
 def _lost_checkpointing(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    # A policy that saves every product redoes few FLOPs, and yet saves much memory. Such work is
+    # also redone by a compiler, so the activations must have grown where it is no longer redone.
     was, now = difference.figures("recompute")
-    # Work outside products is also redone by a compiler, and varies between library versions.
+    redid = set(_modules_behind(difference, "recompute")) if 2 * now < was else set()
+    rows = difference.modules_behind("activation_bytes")
+    kept = sum(row.growth for row in rows if not redid.isdisjoint(row.paths))
     is_compiled = any(difference.figures("compiled_graphs")) and tree.framework == "torch"
     is_lost = difference.fell("matmul_recompute") or (
-        difference.fell("recompute") and 2 * now < was and not is_compiled
+        2 * kept >= difference.growth("activation_bytes") > 0 and not is_compiled
     )
     if is_lost and (name := _first_grown(difference, "activation_bytes", "peak_bytes")):
         yield Cause(
@@ -193,19 +208,14 @@ def _replicated_work(difference: Difference, tree: Tree) -> Iterator[Cause]:
 
 
 def _other_sharding(difference: Difference, tree: Tree) -> Iterator[Cause]:
-    def reduces_activations(operation: Operation, phase: Phase) -> bool:
-        is_reduction = operation.collective and operation.collective.kind == "all_reduce"
-        is_batch = any(spec.ndim > 1 for spec in (*operation.operands, *operation.results))
-        return bool(is_reduction) and is_batch and phase is Phase.FORWARD
-
     parts = difference.after.root.parts("collectives")
     grown = [name for name in (f"collectives.{kind}" for kind in parts) if difference.grew(name)]
     # Tensor parallelism adds up partial results where the products are, in the forward pass.
     is_tensor_parallel = any(
-        reduces_activations(*record)
+        exchange.kind == "all_reduce" and exchange.operand_bytes > _FEW_BYTES
         for node in tree.nodes.values()
-        if node.path and node.own.get("matmul_forward")
-        for record in node.records
+        for operation, phase in (node.records if node.own.get("matmul_forward") else ())
+        if phase is Phase.FORWARD and (exchange := operation.collective)
     )
     was, now = difference.figures("weight_bytes")
     if difference.fell("collectives.all_gather"):
@@ -245,14 +255,14 @@ def _more_uncounted(difference: Difference, tree: Tree) -> Iterator[Cause]:
             yield Cause(f"{op}, whose FLOPs are not counted, {how}", name)
 
 
-def _has_same_products(difference: Difference) -> bool:
+def _has_same_products(difference: Difference, tree: Tree) -> bool:
     names = "matmul_forward", "matmul_backward", "per_device.matmul_forward", "params"
-    is_widened = _wider_inputs(difference) or difference.shift("matmul_by_dtype", to_worse=True)
+    is_widened = _wider_inputs(difference) or _is_widened_outside_attention(difference, tree)
     return all(map(difference.is_steady, names)) and not is_widened
 
 
 def _lost_fusion(difference: Difference, tree: Tree) -> Iterator[Cause]:
-    if not _has_same_products(difference) or difference.fell("matmul_recompute"):
+    if not _has_same_products(difference, tree) or difference.fell("matmul_recompute"):
         return
     for name in filter(difference.grew, _SAME_PRODUCTS):
         if (found := suspects.unfused_attention(difference, tree, name)) and found.is_new:
@@ -279,7 +289,9 @@ def _more_memory(difference: Difference, tree: Tree) -> Iterator[Cause]:
     if wider := _wider_inputs(difference):
         for name in (*_SAME_PRODUCTS, "peak_bytes"):
             yield Cause(f"the inputs went from {wider}", name)
-    for name in filter(difference.grew, _SAME_PRODUCTS) if _has_same_products(difference) else ():
+    if not _has_same_products(difference, tree):
+        return
+    for name in filter(difference.grew, _SAME_PRODUCTS):
         rows = difference.modules_behind(name)
         alike = {unnumbered(row.paths[0]) for row in rows[:1]}
         paths = [path for row in rows for path in row.paths if unnumbered(path) in alike]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from pytest_flops.baseline.figures import MATMUL_OF, public_name
 from pytest_flops.gate.difference import Difference, precision, upgrades
 from pytest_flops.gate.findings import Level
+from pytest_flops.gate.suspects import records
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.quantities import Combination, Unit, quantity_of
 from pytest_flops.model.tree import Tree, unnumbered
@@ -36,7 +37,7 @@ class Excuse(NamedTuple):
 
 def excuses(difference: Difference, tree: Tree) -> list[Excuse]:
     """Return the excuses whose conditions hold for this count."""
-    rules = _rerouting, _lower_precision, _compilation, _padding, _overlap, _upgrade
+    rules = _rerouting, _lower_precision, _merging, _compilation, _padding, _overlap, _upgrade
     return [excuse for rule in rules for excuse in rule(difference, tree)]
 
 
@@ -145,6 +146,19 @@ def _lower_precision(difference: Difference, tree: Tree) -> Iterator[Excuse]:
         return 0
 
     yield Excuse("from the casts that lower precision needs", "remark", bound)
+
+
+def _merging(difference: Difference, tree: Tree) -> Iterator[Excuse]:
+    old, new = (entry.own("matmul_forward") for entry in (difference.before, difference.after))
+    if len(new) >= len(old) or difference.growth("matmul_forward"):
+        return
+    # The backward pass joins the gradients of a merged layer's pieces, which copies them once.
+    copies = sum(
+        2 * operation.moved_bytes * repeats
+        for operation, phase, repeats in records(tree, difference.after, new.keys() - old.keys())
+        if operation.work.matmul and phase is Phase.FORWARD
+    )
+    yield Excuse("from merging layers", "remark", lambda name: copies * (name == "moved_bytes"))
 
 
 def _compilation(difference: Difference, tree: Tree) -> Iterator[Excuse]:

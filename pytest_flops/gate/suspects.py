@@ -5,7 +5,7 @@ A baseline does not list operations, so an operation is blamed only if its size 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from pytest_flops.gate.attribution import MOST_NAMED, ModuleChange, ancestors
 from pytest_flops.gate.difference import Difference
 from pytest_flops.model.operation import Operation, Phase
 from pytest_flops.model.spec import value_bits
-from pytest_flops.model.tree import Node, Tree, parent_path, unnumbered
+from pytest_flops.model.tree import Node, Tree, unnumbered
 
 _Record = tuple[Operation, Phase, int]
 _MOST_SOURCES = 6
@@ -52,60 +52,75 @@ class UnfusedAttention(NamedTuple):
 
 
 def unfused_attention(difference: Difference, tree: Tree, name: str) -> UnfusedAttention | None:
-    """`name` is `activation_bytes` or `moved_bytes`."""
+    """Look for the attention behind growth in `activation_bytes` or `moved_bytes`."""
     before, after = difference.before, difference.after
+    shift = difference.shift("matmul_by_dtype", to_worse=True)
+    was_narrower = Fraction(value_bits(shift.source), value_bits(shift.target)) if shift else 1
     scores: Counter[str] = Counter()
-    least: Counter[str] = Counter()  # No unfused attention of these sizes can cost less.
+    least: Counter[str] = Counter()  # No unfused attention of these sizes can have cost less.
+    holders: dict[str, set[str]] = defaultdict(set)
     for path, node in tree.nodes.items():
-        for product, repeats in _score_products(node):
+        for product, repeats, softmax in _score_products(node):
             place = _listed_as(_listed_as(path, after), before)
+            holders[place] |= {place, _listed_as(softmax.path, after)}
             share = Fraction((product.device_work or product.work).matmul, product.work.matmul)
-            size = int(product.results[0].nbytes * repeats * share)
-            factor = int(product.operands[-1].nbytes * repeats * share)
+            size, factor = (
+                int(spec.nbytes * repeats * share * was_narrower)
+                for spec in (product.results[0], product.operands[-1])
+            )
             scores[place] += size
             # Fused or not, attention keeps its three inputs. Unfused, it also keeps the scores,
             # and writes and reads them both before and after the softmax, in each pass.
             traffic = 4 * (size + factor) * len(after.passes)
             least[place] += size + 3 * factor if name == "activation_bytes" else traffic
-    was, now = (_without_projections(entry, scores, name) for entry in (before, after))
+    was, now = (
+        {place: sum(own.get(path, 0) for path in holders[place]) for place in scores}
+        for own in (before.own(name), after.own(name))
+    )
     paths = [path for path in scores if 2 * (now[path] - was[path]) >= scores[path] > 0]
     if 3 * sum(now[path] - was[path] for path in paths) < max(difference.growth(name), 1):
         return None
     return UnfusedAttention(paths, any(was[path] < least[path] for path in paths))
 
 
-def _score_products(node: Node) -> Iterator[tuple[Operation, int]]:
-    """Yield each batched product whose result goes through a softmax and into another product."""
+def attention_flops(tree: Tree, dtype: str) -> int:
+    """Return the FLOPs in this dtype of fused attention, and of modules that have unfused scores."""
+    return sum(
+        operation.work.matmul * repeats
+        for node in tree.nodes.values()
+        for is_unfused in [any(_score_products(node))]
+        for operation, _, repeats in _own_records(node)
+        if operation.product_dtype == dtype
+        and (operation.attention or (is_unfused and _is_batched(operation)))
+    )
+
+
+def _is_batched(product: Operation) -> bool:
+    factors = product.operands[-2:]
+    return len(factors) == 2 and len(product.results) == 1 and all(one.ndim > 2 for one in factors)
+
+
+def _score_products(node: Node) -> Iterator[tuple[Operation, int, Node]]:
+    """Yield each batched product whose result goes through a softmax and into another product.
+
+    It comes with its repeats, and with the module that runs the softmax.
+    """
     products = [
         (operation, repeats)
         for operation, phase, repeats in _own_records(node)
-        if phase is Phase.FORWARD and operation.work.matmul and len(operation.results) == 1
-        if len(operation.operands) > 1 and all(spec.ndim > 2 for spec in operation.operands[-2:])
+        if phase is Phase.FORWARD and operation.work.matmul and _is_batched(operation)
     ]
-    if len(products) < 2:
-        return
-    normalised = {
-        operation.results[0].size
-        for holder in (node, *node.children)
+    softmaxes = {
+        operation.results[0].size: holder
+        for holder in ((node, *node.children) if products else ())
         for operation, _, _ in _own_records(holder)
         if operation.results and ("softmax" in operation.name or operation.name.endswith("exp"))
     }
     for product, repeats in products:
         size = product.results[0].size
-        factors = {
-            spec.size for other, _ in products if other is not product for spec in other.operands
-        }
-        if size in normalised and size in factors:
-            yield product, repeats
-
-
-def _without_projections(entry: Entry, paths: Collection[str], name: str) -> Counter[str]:
-    """Return these modules' figures, less those of their children that have products."""
-    figures = Counter({path: entry.modules[path][name] for path in paths if path in entry.modules})
-    for path, line in entry.modules.items():
-        if path and line["matmul_forward"] and parent_path(path) in paths:
-            figures[parent_path(path)] -= line[name]
-    return figures
+        others = (spec for other, _ in products if other is not product for spec in other.operands)
+        if size in softmaxes and any(spec.size == size for spec in others):
+            yield product, repeats, softmaxes[size]
 
 
 def copies(difference: Difference, tree: Tree, row: ModuleChange) -> list[str]:

@@ -129,6 +129,17 @@ def test_an_untracked_dtype_still_excuses_its_casts():
     assert not compared(cast("float32"), cast("bfloat16", saves=100), track=["peak_bytes"]).fails
 
 
+@pytest.mark.parametrize(("copied", "fails"), [(100 + 2 * 200, False), (501, True)])
+def test_merging_layers_excuses_one_copy_of_their_results(copied, fails):
+    def layers(*names, rest):
+        runs = [{"work": Work(600 // len(names)), "moved_bytes": 200 // len(names)}]
+        return tree_of({}, runs={**dict.fromkeys(names, runs), "": [{"moved_bytes": rest}]})
+
+    before = layers("gate", "up", rest=800)
+    assert compared(before, layers("gate_up", rest=800 + copied)).fails == fails
+    assert compared(before, layers("w1", "w3", rest=800 + copied)).fails
+
+
 def timed(flops=1000, runs=(), **figures):
     sets = {"a": {name.replace("_", "."): figure for name, figure in figures.items()}}
     return tree_of({"a": flops}, runs={"a": runs}, sets=sets, **H100)
