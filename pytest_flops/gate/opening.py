@@ -8,12 +8,13 @@ from pytest_flops.gate.amounts import spelt, spelt_pair
 from pytest_flops.model.tree import Tree
 
 
-def opening(tree: Tree, before: Entry | None, after: Entry) -> str:
+def opening(tree: Tree, before: Entry | None = None, after: Entry | None = None) -> str:
     """Return text like `412 ms -> 468 ms on an H100; 71.0 of 80 GiB (estimates)`."""
     if tree.device is None:
         return ""
-    is_comparable = before is not None and before.estimate == after.estimate
-    was = before.figure("seconds") if before is not None and is_comparable else None
+    was = (
+        before.figure("seconds") if before and after and before.estimate == after.estimate else None
+    )
     now = tree.figure(tree.root, "seconds")
     if now is None:
         time = "no estimate of the time"

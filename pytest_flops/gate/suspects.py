@@ -84,7 +84,7 @@ def unfused_attention(difference: Difference, tree: Tree, name: str) -> UnfusedA
 
 
 def attention_flops(tree: Tree, dtype: str) -> int:
-    """Return the FLOPs in this dtype of fused attention, and of modules that have unfused scores."""
+    """Return the FLOPs that attention, fused or not, does in this dtype."""
     return sum(
         operation.work.matmul * repeats
         for node in tree.nodes.values()

@@ -171,7 +171,7 @@ class Worker:
             [self._message(name, attempt.measurements[name], verdicts[name]) for name in verdicts]
         )
         if self._settings.junit_properties:
-            _set_properties(item, verdicts)
+            _set_properties(item, attempt, verdicts)
         return verdicts
 
     def _verdict(
@@ -180,7 +180,7 @@ class Worker:
         tree, budget = measurement.tree, measurement.budget
         entry = Entry.of(tree, budget.track, budget.depth)
         if not budget.baseline:
-            return _Verdict(entry, None, measurement.findings, opening(tree, None, entry))
+            return _Verdict(entry, None, measurement.findings, opening(tree))
         path = baseline_of(item.path)
         baseline = self._baselines.get(path)
         before, findings = None, []
@@ -217,7 +217,7 @@ class Worker:
             lacking=comparison.unrecorded(before, entry) if before else [],
             entry=schema.entry_data(entry) if for_reports or self._settings.update else None,
             before=schema.entry_data(before) if for_reports and before else None,
-            count=document(measurement.tree) if for_reports else None,
+            count=document(measurement.tree, verdict.opening) if for_reports else None,
         )
 
     def _failure(self, name: str, verdict: _Verdict, strict: bool) -> Iterator[str]:
@@ -264,7 +264,7 @@ def _not_measured(attempt: Attempt) -> Iterator[Finding]:
             )
 
 
-def _set_properties(item: pytest.Item, verdicts: dict[str, _Verdict]) -> None:
+def _set_properties(item: pytest.Item, attempt: Attempt, verdicts: dict[str, _Verdict]) -> None:
     """Give the test its figures as properties, which JUnit XML lists with it."""
     others = [
         pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)
@@ -272,5 +272,7 @@ def _set_properties(item: pytest.Item, verdicts: dict[str, _Verdict]) -> None:
     item.user_properties[:] = others + [
         (f"{_PROPERTY_PREFIX}{printable(name)}.{figure}", amount)
         for name, verdict in verdicts.items()
-        for figure, amount in properties(verdict.entry).items()
+        for figure, amount in properties(
+            verdict.entry, attempt.measurements[name].tree, verdict.opening
+        ).items()
     ]
