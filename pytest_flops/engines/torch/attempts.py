@@ -30,7 +30,8 @@ _STARTED_AGAIN = "The count started again"
 
 # C++ raises a plain RuntimeError for each of these, so only the text tells them apart.
 _NO_MEMORY = ("data is not allocated yet", "Cannot access data pointer")
-# A meta kernel may lay its result out otherwise than the real one, so only a real run can tell.
+# A meta kernel may give its result other strides than the real one does. A `view` that then fails
+# with this text may work in a real run.
 _OTHER_LAYOUT = "view size is not compatible"
 
 
@@ -146,7 +147,7 @@ class _Attempts:
 
 
 def _list_unseen_work(tree: Tree, reads: list[Read]) -> None:
-    """Such work fails on a weightless tensor, and may leave no trace when it has real ones."""
+    """List work that failed on a weightless tensor, and then left no trace on a real one."""
     for read in reads:
         if read.is_work and not any(item.hidden for item in tree.uncounted):
             reason = "it runs in compiled code or in another thread, where it cannot be seen"
@@ -190,7 +191,7 @@ def isolated(run: Run) -> Iterator[None]:
         patches.callback(context.journal.undo)
         try:
             yield
-        except (NeedsValues, Exception) as error:  # TorchScript changes an exception's type
+        except (NeedsValues, Exception) as error:  # TorchScript changes an exception's type.
             context.values.first_read = context.values.first_read or _failed_read(run, error)
             if context.values.first_read is None:
                 raise
@@ -235,7 +236,7 @@ def device_of(model: object) -> torch.device:
 
 
 def ambient_state() -> Callable[[], contextlib.AbstractContextManager[object]]:
-    """A way to count again later, under the gradient mode that holds now."""
+    """Return a way to count again later, under the gradient and autocast modes that hold now."""
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     casts = {
         device: torch.get_autocast_dtype(device)

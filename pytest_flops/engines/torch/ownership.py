@@ -1,7 +1,8 @@
-"""Who owns the operation that is running, and in which pass.
+"""Telling which module and which pass own the operation that is running.
 
-Autograd numbers its nodes in the order that it makes them. The owner is recorded from each number
-on, and a backward operation looks up the number of the node that runs it.
+Autograd numbers its nodes in the order in which it makes them. Whenever the owner changes, it is
+recorded with the next number. A backward operation finds its owner by the number of the node that
+runs it.
 """
 
 from __future__ import annotations
@@ -24,21 +25,21 @@ from pytest_flops.model.tree import Node
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """Where an operation stands, and how much of it counts."""
+    """A frame says who owns the running operations, and which of their costs count."""
 
     node: Node
     phase: Phase
-    gradient_phase: Phase  # of a backward pass that starts here
-    task: int  # the backward pass that it is in, or -1
-    muted: bool = False  # its work and traffic are not counted
-    hidden: bool = False  # nor is the memory that it allocates
-    aside: bool = False  # nor anything else: it belongs to `setup` or `loss`
+    gradient_phase: Phase  # A backward pass that starts in this frame is charged to this phase.
+    task: int  # This is the id of the backward pass that the frame is in, or -1.
+    muted: bool = False  # The frame's work and traffic are not counted.
+    hidden: bool = False  # The memory that the frame allocates is not counted either.
+    aside: bool = False  # The frame belongs to `setup` or `loss`, and not to the model.
     region: Region | None = None
     module: object = None
 
 
 class _Changes(TypedDict, total=False):
-    """The fields of a Frame that a block may change."""
+    """These are the fields of a Frame that `Ownership.changed` accepts."""
 
     node: Node
     phase: Phase
@@ -51,30 +52,32 @@ class _Changes(TypedDict, total=False):
 
 @dataclass(eq=False)
 class Region:
-    """A call that is charged as a whole: once now, and once in each backward pass through it."""
+    """A region is a call that is charged as a whole, once now and once in each backward pass."""
 
     op: str
     outside: Frame
     is_declared: bool
     on_backward: Callable[[Phase], None] = lambda phase: None
     charged_in: int = -1
-    # Under a selective checkpoint, whether a product has really run. Otherwise None.
+    # A selective checkpoint may hand out a saved result in place of running the call. Under one,
+    # this says whether a product has really run. Elsewhere it is None.
     has_run: bool | None = None
 
 
 class Ownership:
-    """The stack of running modules, and the owner of every autograd node."""
+    """Keeps the stack of running modules, and the owner of every autograd node."""
 
     def __init__(
         self, root: Node, gradient_phase: Phase, on_gradient: Callable[[torch.Tensor], None]
     ) -> None:
-        """`on_gradient` is told of each leaf before its `.grad` changes."""
+        """`on_gradient` is called with each leaf tensor before its `.grad` changes."""
         self._on_gradient = on_gradient
         self._stack = [Frame(root, Phase.FORWARD, gradient_phase, compat.graph_task())]
         self._marked = self._stack[0]
         self._starts = [0]
         self._owners = [self._marked]
-        # A backward pass runs many operators in a row for the same node, and the same owner.
+        # A backward pass runs many operators in a row for the same node, so the last answer is
+        # kept.
         self._last, self._last_number = self._marked, -1
         self._last_origin: Frame | None = None
         self._nodes_seen = 0
@@ -91,12 +94,12 @@ class Ownership:
         return top if task == top.task else self._in_backward(top, task)
 
     def of_operator(self, args: object) -> Frame:
-        """`here`, for an operator whose autograd node has just been made."""
+        """Return the frame of an operator, and mark the autograd node that it has just made."""
         top = self._stack[-1]
         task = compat.graph_task()
         frame = top if task == top.task else self._in_backward(top, task)
         if frame is not self._marked and torch.is_grad_enabled() and makes_node(args):
-            # A node that a backward pass makes belongs where that pass is.
+            # A node that is made during a backward pass belongs to that pass's current owner.
             owner = frame.region.outside if frame.region and frame is not top else frame
             self.mark(owner, compat.next_sequence_number() - 1)
         return frame
@@ -109,10 +112,11 @@ class Ownership:
             return Frame(top.node, phase, phase, task, top.muted, top.hidden, top.aside)
         if type(node) is compat.ACCUMULATE_GRAD:
             self._on_gradient(compat.accumulated_leaf(node))
-            # Its work depends on the old `.grad`s.
+            # Accumulating is muted, since its work depends on whether `.grad` was set before the
+            # count.
             return Frame(top.node, phase, phase, task, True, top.hidden, top.aside)
         if isinstance(node, compat.PYTHON_NODE) and torch.is_grad_enabled():
-            phase = _redone(phase)  # a reentrant checkpoint
+            phase = _redone(phase)  # A reentrant checkpoint is redoing its forward pass.
         number, last = compat.sequence_number(node), self._last
         is_same_pass = last.task == task and last.phase is phase
         if number == self._last_number and is_same_pass:
@@ -136,7 +140,7 @@ class Ownership:
         return self._last
 
     def mark(self, owner: Frame, start: int) -> None:
-        """Autograd's nodes belong to `owner` from number `start` on."""
+        """Give `owner` the autograd nodes from number `start` on."""
         self._starts.append(max(start, self._starts[-1]))
         self._owners.append(owner)
         self._marked = owner
@@ -152,11 +156,11 @@ class Ownership:
         self.mark(self._stack[-1], compat.next_sequence_number())
 
     def origin_of(self, error: BaseException) -> Frame:
-        """The innermost frame that this error has ended."""
+        """Return the innermost frame that this error has ended."""
         return self._failure[1] if self._failure[0] == id(error) else self._stack[0]
 
     def enter_module(self, outer: Frame, module: object, node: Node | None) -> None:
-        """A module without a node belongs to its caller."""
+        """Push a module's frame. A module without a node of its own is charged to its caller."""
         phase = _redone(outer.phase)
         flags = outer.muted, outer.hidden, outer.aside
         self.push(Frame(node or outer.node, phase, phase, outer.task, *flags, outer.region, module))
@@ -170,7 +174,7 @@ class Ownership:
             self.pop()
 
     def as_recomputation(self, function: Callable[..., object]) -> Callable[..., object]:
-        """`function`, owned by today's owner whenever a backward pass calls it."""
+        """Wrap a checkpoint's function, so that its present owner gets the work that it redoes."""
         owner = self.here()
 
         def recompute(*args: object, **kwargs: object) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import traceback
 import types
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,11 @@ from pytest_flops.model.tree import Node
 
 # These frames of ours take over one operator, so nothing that they call is the model's code.
 _HANDLERS = ("__torch_dispatch__", "__torch_function__", "_with_keys")
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+# DDP, FSDP and the optimizers always break the graph around what they wrap, which is no fault.
+_WRAPPERS = tuple(
+    _TORCH + part for part in (os.path.join("nn", "parallel"), "distributed", "optim")
+)
 _Locals = Mapping[str, object]
 
 
@@ -138,10 +144,11 @@ class FrameCompiler:
 
     def _on_break(self, reason: str, stack: Sequence[traceback.FrameSummary]) -> None:
         """Dynamo meets a break again in each frame around it, and it counts once for its line."""
-        if self._tracing.has_refused or not stack:
+        own = [entry for entry in stack if not entry.filename.startswith(_TORCH)]
+        is_planned = not own and any(entry.filename.startswith(_WRAPPERS) for entry in stack)
+        if self._tracing.has_refused or is_planned or not stack:
             return
-        own = [entry for entry in stack if not tracing.is_pytorchs(entry.filename)] or stack
-        where = own[-1]
+        where = (own or stack)[-1]
         source = f"{where.filename}:{where.lineno}" + (f": {where.line}" if where.line else "")
         node = self._meters.ownership.here().node
         first, said = self._breaks.get(source, (node, _summary(reason)))

@@ -22,15 +22,18 @@ from pytest_flops.engines.torch.intercept import optimizers
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(pytest_flops.common.__file__)) + os.sep
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _TRITON_FOLDER = os.path.join(os.sep, "triton", "runtime", "")
+# The stand-ins for flash-attn only call a custom operator, as the real package does.
+_TRACEABLE = tuple(os.path.join("kernels", name) for name in ("stand_ins.py", "flash_interface.py"))
 _AUTOCAST_QUESTIONS = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
 # The compiled model needs these patches too, since they make up for the missing GPU.
-_KEPT = (*_AUTOCAST_QUESTIONS, "set_autocast_enabled", "set_autocast_dtype", "clear_autocast_cache", "_validate_device")
-
-
-def is_pytorchs(filename: str) -> bool:
-    return filename.startswith(_TORCH_FOLDER)
+_KEPT = (
+    *_AUTOCAST_QUESTIONS,
+    "set_autocast_enabled",
+    "set_autocast_dtype",
+    "clear_autocast_cache",
+    "_validate_device",
+)
 
 
 class Tracing:
@@ -93,6 +96,7 @@ class Tracing:
 
     def _is_refused(self, code: types.CodeType) -> bool:
         is_ours = code.co_filename.startswith(_OUR_FOLDER) and code.co_name != "<lambda>"
+        is_ours = is_ours and not code.co_filename.endswith(_TRACEABLE)
         if not (is_ours or _TRITON_FOLDER in code.co_filename):
             return False
         self.has_refused = True

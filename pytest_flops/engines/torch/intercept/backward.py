@@ -17,7 +17,7 @@ class BackwardPasses:
     """Shows the meters where a backward pass begins and ends."""
 
     def __init__(self, context: Context, leaves: list[torch.Tensor]) -> None:
-        """`leaves` is where the running pass lists the tensors that get a `.grad`."""
+        """The running pass lists each tensor that gets a `.grad` in `leaves`."""
         self._context = context
         self._meters = context.meters
         self._leaves = leaves
@@ -64,12 +64,13 @@ class BackwardPasses:
         self._remark_on_strays()
         self._leaves.clear()
         meters.storages.classify([gradients, result], MemoryKind.GRADIENTS)
-        if self._context.settings.is_step:  # otherwise the count first lets go of the outputs
+        if self._context.settings.is_step:  # Any other count first lets go of the outputs.
             meters.recorder.end_backward()
         return result
 
     def _remark_on_strays(self) -> None:
-        # A step's inputs may ask for a gradient, and a sharded model trains copies of its weights.
+        # The remark would be wrong for a step, whose inputs may ask for a gradient, and for a
+        # sharded model, which trains copies of its weights.
         is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         if self._context.settings.is_step or is_sharded:
             return

@@ -1,4 +1,4 @@
-"""Operators that take functions: `cond`, the loops and `flex_attention`."""
+"""Following the operators that take functions, which are `cond`, the loops and flex attention."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Body = Callable[..., _Tensors]
 
 
 class HigherOrder:
-    """Runs their functions as plain Python, so that each operator inside is seen."""
+    """Runs an operator's functions as plain Python, so that each operator inside them is seen."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -51,7 +51,7 @@ class HigherOrder:
     def _cond(
         self, predicate: object, if_true: _Body, if_false: _Body, operands: _Tensors
     ) -> object:
-        """Both branches run, and the dearer one is charged and gets the gradient."""
+        """Run both branches. The dearer one is charged, and it gets the gradient."""
         if self._context.settings.is_watching or not isinstance(predicate, torch.Tensor):
             return (if_true if predicate else if_false)(*operands)
         spans, results = [], []
@@ -157,6 +157,6 @@ def _associative_scan(combine: _Body, xs: _Tensors, additional_inputs: _Tensors)
 
 
 def _one_score(score_mod: Callable[..., torch.Tensor], query: torch.Tensor) -> torch.Tensor:
-    """Shows what `score_mod` costs for each pair, and links the weights that it uses."""
+    """Run `score_mod` on one pair, to find its cost and the weights that it uses."""
     index = torch.zeros(1, dtype=torch.int32, device=query.device)
     return score_mod(torch.zeros(1, device=query.device), index, index, index, index)

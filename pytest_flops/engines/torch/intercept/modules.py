@@ -19,7 +19,8 @@ from pytest_flops.engines.torch.module_tree import ModuleTree
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.model.tree import Node, Uncounted
 
-# Their other methods load, save and configure, and there are hundreds of them.
+# Only `forward` is followed in the classes of these modules. Their other methods load, save and
+# configure, and there are hundreds of them.
 _FORWARD_ONLY = (
     "torch.",
     "keras.",
@@ -29,7 +30,7 @@ _FORWARD_ONLY = (
 
 
 class _Entrance:
-    """Stands in for a method, and shows only when it is looked up from outside its module.
+    """An entrance stands in for a method, but only when it is looked up from outside its module.
 
     Models compare and inspect their own methods, and must find them unchanged.
     """
@@ -60,7 +61,7 @@ class ModuleCalls:
         self._task = compat.graph_task()
 
     def install(self, patches: Patches) -> None:
-        """`__call__` is not the only way in: models also call `forward` and other methods."""
+        """Patch `__call__`, and also `forward` and the other methods that models call directly."""
         patches.wrap(torch.nn.Module, "__call__", functools.partial(self._on_call, "__call__"))
         others = (type(module) for module in self._tree.modules if module is not self._model)
         for cls in dict.fromkeys(others):
@@ -81,7 +82,8 @@ class ModuleCalls:
             self._classes.add(base)
             only_main = only_forward or base.__module__.startswith(_FORWARD_ONLY)
             for name, method in own_methods(base, torch.nn.Module, "forward", only_main):
-                if type(method) in (types.FunctionType, _Entrance):  # the latter of an outer count
+                # An outer count leaves entrances.
+                if type(method) in (types.FunctionType, _Entrance):
                     method = getattr(base, name)
                     followed = wrapped(method, functools.partial(self._on_call, name))
                     patches.set(base, name, _Entrance(method, followed, self._is_inside))
@@ -137,14 +139,14 @@ class ModuleCalls:
     def _count_call(
         self, outer: Frame, node: Node, module: object, is_main: bool, arguments: object
     ) -> bool:
-        """Returns whether this is the module's first call."""
+        """Count a call in the module's row, and return whether it is the first one."""
         if outer.aside or compat.graph_task() != self._task:
             return False
         if node is outer.node and outer.module is not None and outer.module is not module:
-            return False  # a wrapper and the module inside it make one call
+            return False  # A wrapper and the module inside it make one call together.
         inputs = () if is_main and node.calls else specs_in(arguments)
         if not is_main and not inputs:
-            return False  # a getter
+            return False  # A method that takes no tensor is only a getter.
         node.calls += 1
         if node.calls == 1:
             node.inputs = inputs
