@@ -49,6 +49,16 @@ def test_a_product(m, n, k, dtype):
     assert not report.uncounted
 
 
+@pytest.mark.parametrize("wrap", [torch.library.custom_op, torch.library.triton_op])
+def test_a_kernel_inside_a_custom_operator(wrap):
+    @wrap(f"sampled::{wrap.__name__}", mutates_args=())
+    def operator(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return multiply(a, b)
+
+    report = counter(operator, spec(256, 64), spec(64, 128))
+    assert (report.matmul.forward, report.uncounted) == (2 * 256 * 64 * 128, [])
+
+
 def test_a_declared_cost_wins():
     declared = counter.using(costs={product: lambda *args, **kwargs: Cost(matmul=7)})
     report = declared(multiply, spec(128, 128), spec(128, 128))

@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch._library import custom_ops
+
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 
@@ -24,14 +26,27 @@ KERNEL_FILE = "<kernel>"  # The code of an interpreted kernel has this as its fi
 _DEVICE_LIBRARIES = "triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"
 
 
+def has_interpreted_launches() -> bool:
+    """Triton 3.3 has no method that every launch under TRITON_INTERPRET=1 goes through."""
+    return any(hasattr(cls, "run") for cls in loaded_types(INTERPRETED))
+
+
 def source_of(kernel: Any) -> str:
-    return getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
+    """Returns the source of a kernel or of a plain function."""
+    function = getattr(kernel, "fn", kernel)
+    return getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(function))
 
 
 def scope_of(kernel: Any) -> dict[str, Any]:
-    """Returns the global and enclosing variables that the kernel's source can name."""
-    cells = zip(kernel.fn.__code__.co_freevars, kernel.fn.__closure__ or (), strict=True)
-    return {**kernel.fn.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    """Returns the global and enclosing variables that such a source can name."""
+    function = getattr(kernel, "fn", kernel)
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+
+
+def python_body(operator: str) -> Callable[..., object] | None:
+    """Returns the function behind an operator of `torch.library.custom_op` or `triton_op`."""
+    return getattr(custom_ops.OPDEFS.get(operator), "_init_fn", None)
 
 
 def first_config(tuner: Any, arguments: dict[str, object]) -> Any:

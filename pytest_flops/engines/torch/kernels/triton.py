@@ -22,12 +22,14 @@ from pytest_flops.engines.torch.compat import is_on_gpu
 from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import Form, stored_tensors
+from pytest_flops.engines.torch.intercept.mode import CountingMode, Handler
 from pytest_flops.engines.torch.kernels import compat
 from pytest_flops.engines.torch.kernels.triton_programs import Pointer
 from pytest_flops.engines.torch.kernels.triton_sampling import CannotSample, Estimate, estimate
-from pytest_flops.engines.torch.kernels.triton_source import written_names
+from pytest_flops.engines.torch.kernels.triton_source import reachable, written_names
 from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
 from pytest_flops.engines.torch.rules.operations import fused_operation
+from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.model.operation import FREE, Kernel, Operation
 
 Kwargs = dict[str, Any]
@@ -47,7 +49,8 @@ class Triton:
         self._estimated: dict[str, None] = {}
 
     def install(self, patches: PatchTable) -> None:
-        launchers = compat.COMPILED, compat.INTERPRETED, *compat.TUNERS
+        interpreted = [compat.INTERPRETED] if compat.has_interpreted_launches() else []
+        launchers = compat.COMPILED, *interpreted, *compat.TUNERS
         patches.apply(*(Patch(f"{cls}.run", self._on_launch) for cls in launchers))
         patches.apply(Patch(f"{compat.DESCRIPTOR}.__post_init__", _check_descriptor))
         patches.callback(self._remark_on_estimates)
@@ -172,6 +175,27 @@ class Triton:
                 "The FLOPs of these Triton kernels are an estimate, from a sample of their "
                 f"programs: {', '.join(self._estimated)}. A declared cost would replace it."
             )
+
+
+def open_wrapper(mode: CountingMode, operator: Operator) -> Handler | None:
+    """A custom operator that launches Triton kernels is counted by running its Python body."""
+
+    def is_users(item: object) -> bool:
+        return inspect.isfunction(item) and not str(item.__module__).startswith("torch.")
+
+    def run(operator: Operator, frame: object, args: Sequence[object], kwargs: Kwargs) -> object:
+        __tracebackhide__ = True
+        with mode:
+            return body(*args, **kwargs)
+
+    body: Any = compat.python_body(operator.qualified_name)
+    if body is not None and operator.rule is None and loaded_types(compat.COMPILED):
+        with contextlib.suppress(
+            OSError, SyntaxError, ValueError
+        ):  # The source may not be at hand.
+            if any(targets.is_kernel(found) for _, found in reachable([body], is_users)):
+                return run
+    return None
 
 
 def _tensors_of(arguments: object) -> list[torch.Tensor]:

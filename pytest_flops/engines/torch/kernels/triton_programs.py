@@ -52,7 +52,8 @@ class Programs:
 
     def __init__(self, patches: Patches, known: Mapping[int, Any], skips_loops: bool) -> None:
         """`known` has the flat NumPy array of each integer argument with values, by position."""
-        builtins = {"range": self._range, "min": self._least, "max": self._most}
+        extremes = {one.__name__: functools.partial(self._extreme, one) for one in (min, max)}
+        builtins = {"range": self._range, **extremes}
         self.interpreter = compat.Interpreter(patches, builtins, self._library_call)
         self.steps = 0
         self.stored: set[int] = set()  # These are the positions of the arguments written so far.
@@ -127,7 +128,8 @@ class Programs:
             raise TooLong
 
     def _is_unknown(self, value: object) -> bool:
-        return getattr(value, "step", None) in self._unknown
+        is_handle = isinstance(value, self.interpreter.module.TensorHandle)
+        return is_handle and getattr(value, "step", None) in self._unknown
 
     def _truth(self, value: Any, caller: FrameType) -> bool:
         """Triton's own functions test a value only to see whether they were given one."""
@@ -158,15 +160,12 @@ class Programs:
                 self.has_skipped = True
                 return
 
-    def _least(self, *values: Any) -> Any:
-        return self._extreme(min, self.interpreter.language.minimum, values)
-
-    def _most(self, *values: Any) -> Any:
-        return self._extreme(max, self.interpreter.language.maximum, values)
-
-    def _extreme(self, of_numbers: Any, of_tensors: Any, values: Sequence[object]) -> Any:
-        has_tensor = any(isinstance(value, self.interpreter.language.tensor) for value in values)
-        return functools.reduce(of_tensors, values) if has_tensor else of_numbers(*values)
+    def _extreme(self, builtin: Any, *values: object) -> Any:
+        """The compiler turns Python's `min` and `max` of tensors into operations, not branches."""
+        tl = self.interpreter.language
+        if not any(isinstance(value, tl.tensor) for value in values):
+            return builtin(*values)
+        return functools.reduce(tl.minimum if builtin is min else tl.maximum, values)
 
     def _argument_at(self, pointers: Any) -> int:
         """A masked-out address may lie a little before its tensor, so this rounds."""
@@ -225,8 +224,8 @@ class Programs:
         if not is_unknown:
             results = original(operation, inputs)
         else:
-            results = list(map(operation.sum if reduces else operation.cumsum, inputs))
-            results = results if reduces else [result for (result,) in results]
+            made = [operation.sum(one) if reduces else operation.cumsum(one)[0] for one in inputs]
+            results = tuple(made) if made[1:] else made[0]
         for result in [results] if isinstance(results, tl.tensor) else results:
             self._made(result.handle, is_unknown)
         return results

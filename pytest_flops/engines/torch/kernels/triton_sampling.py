@@ -14,7 +14,7 @@ from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.kernels import compat
 from pytest_flops.engines.torch.kernels.triton_programs import OTHER, Programs, TooLong
-from pytest_flops.engines.torch.kernels.triton_source import callees
+from pytest_flops.engines.torch.kernels.triton_source import reachable
 from pytest_flops.model.operation import Work
 
 # Sampling stops after the fewest pairs of programs if they all did the same work.
@@ -103,15 +103,6 @@ def _whole_grid(run: Callable[[int], Flops], size: int) -> Flops:
 def _has_products(kernel: Any, arguments: Mapping[str, object]) -> bool:
     """Looks for `dot` in the source of the kernel and of every function that it can call."""
     functions = loaded_types(compat.COMPILED, compat.INTERPRETED)
-    pending = [kernel, *(value for value in arguments.values() if isinstance(value, functions))]
-    seen = set()
-    while pending:
-        function = pending.pop()
-        if id(function) not in seen:
-            seen.add(id(function))
-            for name, called in callees(compat.source_of(function), compat.scope_of(function)):
-                if name in ("dot", "dot_scaled"):
-                    return True
-                if isinstance(called, functions):
-                    pending.append(called)
-    return False
+    given = [value for value in arguments.values() if isinstance(value, functions)]
+    found = reachable([kernel, *given], lambda item: isinstance(item, functions))
+    return any(name in ("dot", "dot_scaled") for name, _ in found)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from pytest_flops.engines.torch.kernels import compat
 
 _READS = ("load", "load_tensor_descriptor", "gather")
 
@@ -48,7 +50,21 @@ def _names(node: ast.AST) -> Iterator[str]:
             yield from _names(child)
 
 
-def callees(source: str, scope: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+def reachable(
+    functions: Iterable[object], is_followed: Callable[[object], bool]
+) -> Iterator[tuple[str, object]]:
+    """Yields what the functions' source mentions, and so on through those that `is_followed`."""
+    pending, seen = list(functions), set()
+    while pending:
+        if id(function := pending.pop()) not in seen:
+            seen.add(id(function))
+            for name, found in _mentioned(compat.source_of(function), compat.scope_of(function)):
+                yield name, found
+                if is_followed(found):
+                    pending.append(found)
+
+
+def _mentioned(source: str, scope: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     """Yields each name and attribute in the source, with what it is in `scope` if anything."""
 
     def resolved(node: ast.AST) -> object:
