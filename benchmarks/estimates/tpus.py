@@ -17,6 +17,7 @@ def _sizes(scale):
 
 def decoder(scale, batch, is_recomputed):
     import jax  # The fit needs no JAX once these steps are counted.
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     width, heads, hidden, layers = _sizes(scale)
 
@@ -25,13 +26,14 @@ def decoder(scale, batch, is_recomputed):
 
     def layer(x, weights):
         qkv = (normed(x) @ weights["qkv"]).reshape(batch, _LENGTH, 3, heads, 128)
-        query, key, value = (qkv[:, :, index] for index in range(3))
-        x = x + attend(query, key, value).reshape(batch, _LENGTH, -1) @ weights["out"]
+        mixed = jax.vmap(attend)(*(qkv[:, :, index].swapaxes(1, 2) for index in range(3)))
+        x = x + mixed.swapaxes(1, 2).reshape(batch, _LENGTH, -1) @ weights["out"]
         inner = jax.nn.silu(normed(x) @ weights["gate"]) * (normed(x) @ weights["up"])
         return x + inner @ weights["down"], None
 
-    def attend(query, key, value):
-        return jax.nn.dot_product_attention(query, key, value, is_causal=True)
+    mask = splash.MultiHeadMask([splash.CausalMask((_LENGTH, _LENGTH))] * heads)
+    blocks = splash.BlockSizes(*[512] * 8)
+    attend = splash.make_splash_mha_single_device(mask, block_sizes=blocks)
 
     def model(weights, x):
         policy = None if is_recomputed else jax.checkpoint_policies.dots_with_no_batch_dims_saveable

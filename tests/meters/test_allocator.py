@@ -1,5 +1,7 @@
 """The replay of PyTorch's caching allocator, and the search for the largest size that fits."""
 
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,7 +95,7 @@ def test_live_pieces_never_overlap(requests):
         alive[slot] = allocator.allocate(nbytes)
         assert alive[slot].size >= nbytes
         spans = sorted((piece.address, piece.address + piece.size) for piece in alive.values())
-        assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+        assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
         assert spans[-1][1] <= allocator.most_reserved
 
 

@@ -29,7 +29,9 @@ def terms_of(
     terms = [Term("kernel", operation.launches * _MICROSECOND, "launches", True)]
     if not products.flops_of(operation):
         terms += _without_products(operation, device, is_compiled)
-    elif operation.kernel is Kernel.ATTENTION or operation.attention is not None:
+    elif operation.kernel is Kernel.ATTENTION or (
+        operation.attention and operation.attention.name != "math"
+    ):
         terms += products.attention(operation, device, is_backward)
     elif operation.kernel is Kernel.CONVOLUTION and "groups" in operation.details:
         terms += products.convolution(operation, device, is_backward, is_compiled)

@@ -18,19 +18,18 @@ _QUERY_BLOCK, _KEY_BLOCK = 128, 64
 # Kernels that were written for the A100 cannot use the wider instructions of later GPUs, so they
 # stay at its FLOPs per cycle.
 _A100_FLOPS_PER_CYCLE = 2048
-_PRECISIONS = {"bfloat16": "half", "float16": "half", "complex64": "float32"}
+_PRECISIONS = {"bfloat16": "half", "float16": "half"}
 
 
 def peak_of(operation: Operation, device: Device) -> tuple[str, float]:
     """Return the class of a product's precision, and the device's peak rate for it."""
-    dtype = operation.product_dtype
+    # JAX reaches a higher precision with several passes of a narrower dtype. A TPU has only those.
+    passes: Any = operation.details.get("passes", 1)
+    dtype = operation.product_dtype.partition("_")[0].removeprefix("u")
     if device.platform == "tpu" and dtype in ("float32", "tf32"):
-        # A TPU multiplies float32 in one pass of bfloat16, unless a higher precision is asked for.
-        passes: Any = operation.details.get("passes", 1)
-        return "half", device.flops["bfloat16"] / passes
-    family = dtype.partition("_")[0].removeprefix("u")
-    if family in device.flops:
-        return _PRECISIONS.get(family, family), device.flops[family]
+        dtype = "bfloat16"
+    if dtype in device.flops:
+        return _PRECISIONS.get(dtype, dtype), device.flops[dtype] / passes
     like = "bfloat16" if dtype_bits(dtype) <= 16 else "float32"
     return "other", device.flops.get(like, device.flops["bfloat16"] / 6)
 
