@@ -29,10 +29,13 @@ TABLES = {
         [
             "speed_torch.gpt2",
             "speed_torch.llama_7b",
+            "speed_torch.three_layers",
+            "speed_torch.python_loop",
             "speed_torch.llama_405b",
             "speed_torch.llama_70b_sharded",
             "speed_jax.linen_12",
             "speed_jax.nnx_12",
+            "speed_jax.long_scan",
             "speed_jax.linen_70b",
             "speed_jax.nnx_70b",
             "speed_jax.repeated_counts",

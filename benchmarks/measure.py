@@ -18,6 +18,11 @@ def peak_megabytes():
     return peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
+def overhead(case, ours, peer, theirs, target):
+    times = f"{ours * 1e3:.1f} ms", f"{peer}: {theirs * 1e3:.1f} ms"
+    return [case, *times, f"{ours / theirs:.1f}x as long", f"at most {target}x"]
+
+
 def race(case, ours, peer, theirs, target=None):
     goal = f"at least {target}x" if target else ""
     return [case, f"{ours:.2f} s", f"{peer}: {theirs:.2f} s", f"{theirs / ours:.1f}x faster", goal]

@@ -110,6 +110,15 @@ def repeated_counts(times=10):
     return [["linen, 2 layers, Python memory that each further count keeps", kept, "", "", "none"]]
 
 
+def long_scan():
+    def recurrent(weight, steps):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ weight + x), None), steps[0], steps)[0]
+
+    count(recurrent, spec(64, 64), spec(2, 8, 64))
+    case = "a scan of 100,000 steps"
+    return [footprint(case, lambda: count(recurrent, spec(64, 64), spec(100_000, 8, 64)))]
+
+
 def seventy_billion(library, build):
     def build_and_count():
         report = count(build(88, 8192), spec(1, 4096, 8192))

@@ -1,5 +1,7 @@
 """Each tool first counts a tiny model, which pays for lazy imports, then the case's model once."""
 
+import timeit
+
 import torch
 import transformers as hf
 from fvcore.nn import FlopCountAnalysis
@@ -9,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 import pytest_flops
-from benchmarks.measure import footprint, race, seconds
+from benchmarks.measure import footprint, overhead, race, seconds
 from pytest_flops import count, spec
 
 LLAMA_70B = {
@@ -108,6 +110,36 @@ def llama_7b():
         race(case, taken, "FlopCounterMode, meta device", theirs, 5),
         race(case, taken, "MemTracker, fake tensors", tracked, 50),
     ]
+
+
+def three_layers():
+    """A count's fixed costs show here. Each tool's time is its best of a hundred turns."""
+
+    def theirs():
+        with FlopCounterMode(display=False):
+            model(torch.zeros(8, 64)).sum().backward()
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+    turns = [
+        [timeit.timeit(run, number=1) for run in (lambda: count(model, spec(8, 64)), theirs)]
+        for _ in range(100)
+    ]
+    taken, peer = map(min, zip(*turns, strict=True))
+    return [overhead("a model of three layers", taken, "FlopCounterMode, real tensors", peer, 2.5)]
+
+
+class Recurrent(torch.nn.Linear):
+    def forward(self, x, steps):
+        for _ in range(steps):
+            x = torch.tanh(x @ self.weight)
+        return x
+
+
+def python_loop():
+    model = Recurrent(64, 64, bias=False)
+    count(model, spec(8, 64), 2)
+    case = "a Python loop of 100,000 steps, each a product and a tanh"
+    return [footprint(case, lambda: count(model, spec(8, 64), 100_000))]
 
 
 def llama_405b():

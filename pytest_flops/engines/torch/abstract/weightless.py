@@ -56,6 +56,7 @@ def _as_number(name: str) -> Callable[[torch.Tensor], Any]:
 class Weightless(Backed):
     """Stands for a weight, or for anything computed from one. `weightless` makes these."""
 
+    __slots__ = ("backing", "form")  # A long loop keeps many of these, and a dict is large.
     form: Form
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
