@@ -126,10 +126,10 @@ def _only_for(instance: object, around: Function) -> Function:
 def _assign(owner: object, name: str, value: object) -> None:
     # The methods of `type` bypass a metaclass, which may refuse an assignment or act on it.
     is_class = isinstance(owner, type)
-    if value is Patches.ABSENT:
-        (type.__delattr__ if is_class else delattr)(owner, name)
-    else:
+    if value is not Patches.ABSENT:
         (type.__setattr__ if is_class else setattr)(owner, name, value)
+    elif name in vars(owner):
+        (type.__delattr__ if is_class else delattr)(owner, name)
 
 
 def wrapped(original: Function, around: Callable[..., _Result]) -> Callable[..., _Result]:
