@@ -354,6 +354,13 @@ def test_the_users_compiled_code_is_neither_used_nor_spoilt():
     assert backend.frame_count == frames
 
 
+def test_a_count_leaves_the_tracer_no_kernel_of_its_own():
+    model, x = nn.Conv1d(2, 2, 1), torch.ones(1, 2, 3)
+    on_gpu(torch.compile(model), x)
+    torch.compile(model, backend="aot_eager")(x).sum().backward()
+    assert torch.equal(model.weight.grad, torch.full((2, 2, 1), 3.0))
+
+
 def test_flex_attention_is_one_kernel_in_each_pass():
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 

@@ -121,11 +121,19 @@ def own_caches(met: Sequence[types.CodeType]) -> Iterator[None]:
         patches.callback(utils.counters.clear)
         reasons = utils.graph_break_reasons
         patches.callback(reasons.__delitem__, slice(len(reasons), None))
+        _forget_kernels()
         try:
             yield
         finally:
+            _forget_kernels()
             for code in met:
                 _C._dynamo.eval_frame.reset_code(code)
+
+
+def _forget_kernels() -> None:
+    """The tracer remembers each operator's kernel, and a count has kernels of its own."""
+    for operator in _module("_ops").get_cached_ops():
+        operator._dispatch_cache.clear()
 
 
 def configure(patches: Patches) -> None:
