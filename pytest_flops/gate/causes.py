@@ -36,7 +36,9 @@ def causes(difference: Difference, tree: Tree, grown: Collection[str]) -> list[C
         matches = (cause for rule in rules for cause in rule(difference, tree))
         return [cause for cause in matches if public_name(cause.quantity) in families]
 
-    clear = found(*_CLEAR, _slowdowns)
+    clear = found(*_CLEAR)
+    # Most regressions also launch more kernels, so that is a cause only if there is no other.
+    clear += [one for one in found(_slowdowns) if not clear or one.quantity != "seconds.launches"]
     # A slower form of attention often computes in float32. A wider dtype elsewhere is the reverse
     # case, in which the dtype has ruled the fast kernel out.
     if not _is_widened_outside_attention(difference, tree):
@@ -102,6 +104,13 @@ def _wider_products(difference: Difference, tree: Tree) -> Iterator[Cause]:
     yield Cause(f"products moved from {shift.source} to {shift.target}{why}", name)
 
 
+def _costly_casts(difference: Difference, tree: Tree) -> Iterator[Cause]:
+    shift = difference.shift("matmul_by_dtype", to_worse=False)
+    if shift and difference.grew("seconds") and _first_grown(difference, "moved_bytes", "launches"):
+        text = f"products moved to {shift.target}, and their casts take more time than that saves"
+        yield Cause(text, "seconds")
+
+
 def _is_widened_outside_attention(difference: Difference, tree: Tree) -> bool:
     shift = difference.shift("matmul_by_dtype", to_worse=True)
     return shift is not None and shift.amount > suspects.attention_flops(tree, shift.target)
@@ -156,7 +165,7 @@ def _lost_donation(difference: Difference, tree: Tree) -> Iterator[Cause]:
     names = "forward", "weight_bytes", "activation_bytes", "moved_bytes"
     is_same_step = difference.has("moved_bytes") and all(map(difference.is_steady, names))
     outputs = tree.peak.by_kind[MemoryKind.OUTPUTS]
-    if is_same_step and outputs >= difference.growth("peak_bytes"):
+    if is_same_step and 2 * outputs >= difference.growth("peak_bytes"):
         donated = rounded_bytes(tree.donated_bytes) if tree.donated_bytes else "nothing"
         yield Cause(
             f"donation was lost: the same step holds {rounded_bytes(outputs)} of results beside "
@@ -320,4 +329,5 @@ _CLEAR: tuple[_Rule, ...] = (
     _more_uncounted,
     _lost_fusion,
     _lost_donation,
+    _costly_casts,
 )

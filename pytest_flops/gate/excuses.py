@@ -166,14 +166,18 @@ def _compilation(difference: Difference, tree: Tree) -> Iterator[Excuse]:
     if not now or difference.grew("seconds"):
         return
     root = difference.after.root
+    is_more = not was or (now != was and any(map(difference.fell, ("launches", "seconds"))))
 
     def bound(name: str) -> _Bound:
-        # The partitioner redoes cheap forward work in the backward pass, to save less.
-        if _is_outside_products(difference, name) and not name.endswith("forward"):
-            return root["forward"] - root["matmul_forward"]
+        if name in MATMUL_OF and not name.endswith("forward"):
+            # The partitioner redoes cheap forward work to save less. A checkpoint around compiled
+            # code also redoes its last products, before which eager code would have stopped.
+            redone = max(difference.growth("matmul_recompute"), 0) if is_more else 0
+            if difference.growth(MATMUL_OF[name]) <= redone + difference.allowed(name):
+                return root["forward"] - root["matmul_forward"] + min(redone, root["forward"])
         if name == "graph_breaks" and not was:  # A break only falls back to what ran before.
             return root[name]
-        return difference.before.root[name] * _QUARTER if name in _MEMORY and not was else 0
+        return difference.before.root[name] * _QUARTER if name in _MEMORY and is_more else 0
 
     yield Excuse("because the model is compiled", "remark", bound)
 

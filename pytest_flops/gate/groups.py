@@ -39,9 +39,10 @@ class Groups:
         least = self._difference.allowed(held) * _GROUP_SHARE
         grown = {}
         for group in self._shared:
-            was = sum(self._before.modules[path][name] for path in self._old[group])
-            now = sum(self._after.modules[path][name] for path in self._new[group])
-            if now - was > max(was * tolerance, least):
+            was, now = self._sums(group, name)
+            # Recomputation is held as a quantity of its own, for the whole model.
+            redone = self._sums(group, "matmul_recompute") if which == "backward" else (0, 0)
+            if now - was - max(redone[1] - redone[0], 0) > max(was * tolerance, least):
                 grown[group] = was, now
         new = self._new_work(name) if grown else Counter()
         grown = {
@@ -71,6 +72,10 @@ class Groups:
 
         rows = module_changes(self._before, self._after, name, within)
         return sentences, [row for row in rows if row.growth > 0]
+
+    def _sums(self, group: Group, name: str) -> tuple[int, int]:
+        was = sum(self._before.modules[path][name] for path in self._old[group])
+        return was, sum(self._after.modules[path][name] for path in self._new[group])
 
     def _new_work(self, name: str) -> Counter[Group]:
         """Add up the products that are new within each group, and did not just move there."""

@@ -20,6 +20,7 @@ from pytest_flops.model.tree import Tree
 _BEHIND_SECONDS = ("moved_bytes", "launches")
 # These are what teams spend other figures to save, the most valued first.
 _WORTH_A_TRADE = ("peak_bytes", "activation_bytes", "weight_bytes", "seconds", "collective_bytes")
+_LEAST_SAVING = 0.05  # A smaller drop is a side effect, and no trade.
 
 
 class Movement(NamedTuple):
@@ -56,17 +57,22 @@ class Wording:
         is_guess = bool(found) and found[0].is_guess
         lines = [cause.text for cause in found]
         grown = next(movement.name for movement in movements if movement.name in names)
-        saved = [name for name in _WORTH_A_TRADE if name in dropped][:2]
+        savings = [name for name in dropped if self._is_saving(name)]
+        saved = [name for name in _WORTH_A_TRADE if name in savings][:2]
         # The author of a change may well have meant to save these, so the first line names them.
         if found and not is_guess:
             lines[0] += f" (a trade: {self._trade(saved, grown)})" if saved else ""
-        elif dropped and difference.grew(grown):
-            trade = self._trade(saved or dropped[:1], grown)
+        elif savings and difference.grew(grown):
+            trade = self._trade(saved or savings[:1], grown)
             lines.insert(0, f"one figure was traded for another: {trade}")
         lines += self.lines(movements, with_operations=is_guess)
         if dropped:
             lines.append(f"At the same time these dropped: {', '.join(map(self._step, dropped))}.")
         return lines
+
+    def _is_saving(self, name: str) -> bool:
+        was, now = self._difference.figures(name)
+        return now <= was * (1 - _LEAST_SAVING)
 
     def _trade(self, saved: Sequence[str], grown: str) -> str:
         return f"{' and '.join(map(self._step, saved))} for {self._step(grown)}"

@@ -152,6 +152,16 @@ def test_compiling_excuses_its_breaks_unless_the_step_is_slower():
     assert compared(eager, timed(runs=compiled, seconds_traffic=106)).fails
 
 
+def test_only_new_compilation_excuses_recomputed_products():
+    def checkpointed(redone, graphs):
+        runs = {"a": [{"is_graph_entry": True}] * graphs}
+        return tree_of({"a": 1000}, redoes={"a": redone}, runs=runs, sets={}, **H100)
+
+    assert not compared(checkpointed(700, graphs=0), checkpointed(1000, graphs=1)).fails
+    assert compared(checkpointed(700, graphs=1), checkpointed(1000, graphs=1)).fails
+    assert compared(checkpointed(700, graphs=0), checkpointed(2000, graphs=1)).fails
+
+
 @pytest.mark.parametrize(("flops", "time", "fails"), [(1110, 90, 0), (1111, 90, 1), (1050, 101, 1)])
 def test_padding_that_saves_time_may_add_a_tenth(flops, time, fails):
     unaligned = timed(seconds_arithmetic=100, slowdowns_alignment=30)

@@ -77,6 +77,11 @@ def test_recomputation_from_nothing_is_judged_against_the_step(redone, fails):
     assert compared(tree_of({"a": 10_000}), after).fails == fails
 
 
+def test_a_little_recomputation_is_no_growth_of_its_group():
+    modules = {"body": 10_000, "gate": 100}
+    assert not compared(tree_of(modules), tree_of(modules, redoes={"gate": 100})).fails
+
+
 def test_a_real_share_of_recomputation_is_judged_by_itself():
     assert compared(*(tree_of({"a": 10_000}, redoes={"a": size}) for size in (1000, 1011))).fails
 
