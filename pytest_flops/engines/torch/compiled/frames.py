@@ -175,8 +175,8 @@ def _tensors(variables: _Locals) -> list[tuple[type, object]]:
 
 
 def _summary(reason: str) -> str:
-    """Return Dynamo's title of a break and its explanation, without the hints that follow."""
+    """Return Dynamo's title of a break and the first sentence of its explanation."""
     title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
     label = "Explanation: "
     explanation = next((line.removeprefix(label) for line in rest if line.startswith(label)), "")
-    return f"{title.rstrip('.')}. {explanation}" if explanation else title
+    return f"{title.rstrip('.')}. {explanation.partition('. ')[0]}" if explanation else title

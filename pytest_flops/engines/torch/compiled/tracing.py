@@ -72,6 +72,7 @@ class Tracing:
         self.has_refused = False
         with self.unpatched(), Patches() as patches:
             patches.set(self, "is_active", True)
+            patches.enter_context(self._context.meters.ownership.changed(muted=True))
             compat.accept_as_plain_tensor(patches, Weightless)
             compat.on_module(patches, self._adopt)
             compat.refuse_inlining(patches, self._is_refused)
