@@ -41,5 +41,11 @@ def _has_fraction(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+def is_quantized(array: Array) -> bool:
+    """Return whether an array has integers that are narrower than those of ids and indices."""
+    dtype = dtype_of(array) if isinstance(array, Spec) else array.dtype
+    return bool(jnp.issubdtype(dtype, jnp.integer)) and jnp.iinfo(dtype).bits < 32
+
+
 def is_key(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))

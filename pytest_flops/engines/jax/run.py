@@ -15,6 +15,7 @@ from pytest_flops.common.errors import ArgumentError, FlopsError
 from pytest_flops.costs.registry import Rules
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.adapters import adapter_for, closures, graphs_in_use
+from pytest_flops.engines.jax.adapters.function import FunctionAdapter
 from pytest_flops.engines.jax.analysis.scopes import Scopes
 from pytest_flops.engines.jax.arrays import ARRAYS
 from pytest_flops.engines.jax.devices import disguise
@@ -144,8 +145,8 @@ def _attempt(
         context = TraceContext(options, tree, rules, patches, activity, containers, modules)
         with interruptible():
             traced = trace(context, adapter, arguments)
-            if adapter.is_function:
-                closures.check(model, arguments[0], traced, context, scopes)
+            if isinstance(adapter, FunctionAdapter):
+                closures.check(model, adapter.in_order(arguments)[0], traced, context, scopes)
             traced.jaxpr = masks.resolved(traced.jaxpr, traced.consts, traced.values(), tree)
             traced.jaxpr = input_values.with_known_trips(
                 traced.jaxpr, traced.consts, traced.values()

@@ -39,6 +39,15 @@ def test_convolutions_follow_the_default_precision():
         assert set(on_gpu(layer, image).matmul_by_dtype) == {"float32"}
 
 
+def test_each_pass_of_a_tpu_takes_its_time():
+    def seconds(precision):
+        counter = count.using(device="tpu-v5e", backward=False)
+        return counter(lambda w: jnp.dot(w, w, precision=precision), spec(16384, 16384)).seconds
+
+    assert seconds("high") / seconds(None) == pytest.approx(3, rel=0.2)
+    assert seconds("highest") / seconds(None) == pytest.approx(6, rel=0.2)
+
+
 def by_hand(x):
     scores = jnp.einsum("bqhd,bkhd->bhqk", x, x) / 8
     scores = jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e9).astype("float32")
@@ -80,3 +89,20 @@ def test_the_softmax_of_a_router_is_no_attention():
 
     report = count.using(device="h100")(mixture, spec(8, 4), spec(16, 8), spec(16, 4, 8))
     assert not report.attention_kernels
+
+
+def cudnn_attention(x, window=None):
+    sides = window and (window, 0)
+    return jax.nn.dot_product_attention(
+        x, x, x, is_causal=True, local_window_size=sides, implementation="cudnn"
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "attend"), [("tpu-v5p", splash_attention), ("h100", cudnn_attention)]
+)
+def test_a_window_shortens_the_time_and_leaves_the_flops(device, attend):
+    counter, x = count.using(device=device), spec(4, 8192, 8, 128, dtype="bfloat16")
+    causal, local = counter(attend, x), counter(lambda x: attend(x, 128), x)
+    assert local.matmul.forward == causal.matmul.forward == 4 * 4 * 8 * 8192**2 * 128
+    assert local.seconds < causal.seconds / 2

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from pytest_flops.common import nest
 from pytest_flops.common.errors import ArgumentError
 from pytest_flops.engines.jax.adapters import closures, training_state
 from pytest_flops.engines.jax.adapters.instances import Family, Guessing, Instances, better_guesses
 from pytest_flops.engines.jax.adapters.training_state import Part
-from pytest_flops.engines.jax.arrays import ARRAYS, Array, is_inexact
+from pytest_flops.engines.jax.arrays import ARRAYS, is_inexact, is_key, is_quantized
 from pytest_flops.engines.jax.tracing.arguments import Arguments
 from pytest_flops.engines.jax.tracing.protocol import Follower, Holdings, Role, TraceContext, Weight
 from pytest_flops.model.options import Options
@@ -45,13 +45,30 @@ class FunctionAdapter:
             instances.follow_declared_classes()
             if family.on_assembly is not None:
                 family.on_assembly(context, instances.adopt_assembled)
-        self._positions = self._parameter_positions(context.options, arguments[0])
-        for instances, path, module in self._modules(arguments):
+        self._is_told = context.options.argnums != Options.argnums
+        self._positions = self._parameter_positions(context.options, self.in_order(arguments)[0])
+        for instances, path, module in self._modules(self.in_order(arguments)):
             instances.catalogue(module, path)
+
+    def in_order(self, arguments: Arguments) -> Arguments:
+        """Give keyword arguments their positions, so that naming an argument changes nothing."""
+        args, kwargs = list(arguments[0]), dict(arguments[1])
+        try:
+            parameters = list(inspect.signature(self.model).parameters.values()) if kwargs else []  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return arguments
+        for parameter in parameters[len(args) :]:
+            if (
+                parameter.kind is not parameter.POSITIONAL_OR_KEYWORD
+                or parameter.name not in kwargs
+            ):
+                break
+            args.append(kwargs.pop(parameter.name))
+        return args, kwargs
 
     def _parameter_positions(self, options: Options, args: Sequence[object]) -> list[int]:
         positions = options.argnums if isinstance(options.argnums, tuple) else (options.argnums,)
-        if options.argnums != Options.argnums:
+        if self._is_told:
             if any(position >= len(args) for position in positions):
                 raise ArgumentError(
                     f"argnums={options.argnums!r} cannot be used: it counts the positional "
@@ -104,6 +121,7 @@ class FunctionAdapter:
     def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
         __tracebackhide__ = True
         weights: list[Weight] = []
+        arguments = self.in_order(arguments)
         for instances, path, module in self._modules(arguments):
             instances.adopt(module, (path,))
             weights += instances.weights(module, path)
@@ -117,7 +135,9 @@ class FunctionAdapter:
 
     def _loose_weights(self, arguments: Arguments) -> Iterator[Weight]:
         """Those outside modules. An optimizer's state may be in any argument."""
+        inputs = len(list(self._containers.arrays_in(arguments)))
         for position, argument in enumerate([*arguments[0], *arguments[1].values()]):
+            narrow, other = self._roles_of_integers(argument, inputs)
             for part in self._parts(argument):
                 role = self._role(part)
                 variable = part.value if self._containers.is_variable(part.value) else None
@@ -132,11 +152,26 @@ class FunctionAdapter:
                         "The parameters are JAX refs, whose gradient cannot be counted. Pass their "
                         "arrays, and make the refs inside the function with jax.new_ref."
                     )
+                is_known = (
+                    variable is not None or role is not Role.TRAINABLE or part.is_named_params
+                )
                 for array in self._containers.arrays_in(part.value):
-                    # Whole numbers among plain parameters are token ids as often as weights.
-                    is_known = variable is not None or role is not Role.TRAINABLE
-                    if is_inexact(array) or is_known or _is_quantized(part, array):
-                        yield Weight(array, role, part.keys, variable=variable)
+                    if is_inexact(array) or is_known:
+                        yield Weight(array, role, part.keys, None, variable, part.outer_keys)
+                    elif array.shape and not is_key(array.dtype):
+                        found = narrow if is_quantized(array) else other
+                        yield from [Weight(array, found, part.keys)] if found else ()
+
+    def _roles_of_integers(self, argument: object, inputs: int) -> tuple[Role | None, Role | None]:
+        """Return what narrow and other integers are among plain parameters. None means an input.
+
+        Narrow ones are quantized weights, and the others are packed weights, tables or masks. But
+        an argument with nothing else in it may as well hold pixels or token ids.
+        """
+        arrays = list(self._containers.arrays_in(argument))
+        if self._is_told or any(map(is_inexact, arrays)):
+            return Role.TRAINABLE, Role.BUFFER
+        return Role.TRAINABLE if inputs > len(arrays) else None, None
 
     def _role(self, part: Part) -> Role | None:
         if part.role is Role.OPTIMIZER_STATE or not self._containers.is_variable(part.value):
@@ -147,7 +182,7 @@ class FunctionAdapter:
 
     def inputs(self, arguments: Arguments) -> object:
         """A tree of parameters is the model; a bare array may as well be its input."""
-        args, kwargs = arguments
+        args, kwargs = self.in_order(arguments)
         kept = [
             arg
             for position, arg in enumerate(args)
@@ -166,11 +201,6 @@ class FunctionAdapter:
         for guessing, reason in better_guesses(self._instances.values()):
             self._guessing = guessing
             yield reason
-
-
-def _is_quantized(part: Part, array: Array) -> bool:
-    """Whole numbers are weights in a collection that is called `params`."""
-    return part.is_named_params and jnp.issubdtype(array.dtype, jnp.integer)
 
 
 def _inside_model(keys: Sequence[str], known: Collection[str]) -> Sequence[str]:

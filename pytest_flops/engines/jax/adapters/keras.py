@@ -9,7 +9,7 @@ import jax
 import keras
 
 from pytest_flops.engines.jax.adapters import compat
-from pytest_flops.engines.jax.arrays import Array, is_inexact
+from pytest_flops.engines.jax.arrays import Array, is_inexact, is_quantized
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Packed, after_setup
 from pytest_flops.engines.jax.tracing.protocol import (
     Holdings,
@@ -59,16 +59,23 @@ class _StatelessCalls:
 
     def placed(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         """A list has no names, so it is known by its shapes, in order."""
-        pending = list(weights)
+        if not self._lists:
+            return weights
+        # The lists also hold counters and random state, which no variable of a layer stands for.
+        pending = [weight for weight in weights if _is_learnt(weight)]
         found: list[Weight] = []
         for variables in self._lists:
-            wanted = [variable for variable in variables if is_inexact(variable.array)]
+            wanted = [variable for variable in variables if _is_learnt(variable)]
             shapes = [variable.array.shape for variable in wanted]
             given = [weight.array.shape for weight in pending]
             starts = (at for at in range(len(given)) if given[at : at + len(shapes)] == shapes)
             if (start := next(starts, None)) is not None:
                 found += (one._replace(array=pending.pop(start).array) for one in wanted)
         return [*found, *pending]
+
+
+def _is_learnt(weight: Weight) -> bool:
+    return is_inexact(weight.array) or is_quantized(weight.array)
 
 
 def follow_modules(context: TraceContext) -> Placement:

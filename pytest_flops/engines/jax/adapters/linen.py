@@ -91,17 +91,25 @@ def _weights(module: Any, containers: Containers, is_run: bool) -> list[Array]:
     return list(containers.arrays_in(module.variables.get("params", {})))
 
 
-def _without_sowing(patches: Patches, is_silent: Callable[[nn.Module], bool]) -> None:
-    """What is sown is no state of the model, and `apply` keeps none of it unless asked to."""
+def _without_sowing(patches: Patches, is_dropped: Callable[[nn.Module], bool]) -> set[str]:
+    """Drop what is sown, as a plain `apply` does. The returned set collects the collections."""
+    dropped = set()
 
     def sow(
-        original: Callable[..., bool], module: nn.Module, /, *args: object, **kwargs: object
+        original: Callable[..., bool],
+        module: nn.Module,
+        /,
+        col: str,
+        *args: object,
+        **kwargs: object,
     ) -> bool:
-        if module.scope is not None and is_silent(module):
+        if module.scope is not None and is_dropped(module):
+            dropped.add(col)
             return False
-        return original(module, *args, **kwargs)
+        return original(module, col, *args, **kwargs)
 
     patches.wrap(nn.Module, "sow", sow)
+    return dropped
 
 
 def _has_default_mutability(module: nn.Module) -> bool:
@@ -131,7 +139,7 @@ class LinenAdapter:
 
     def begin(self, context: TraceContext, arguments: Arguments) -> Any:
         __tracebackhide__ = True
-        self._containers = context.containers
+        self._containers, self._tree = context.containers, context.tree
         self._mutable: Any = context.options.mutable
         for follow in self._followers:
             follow(context)
@@ -171,8 +179,15 @@ class LinenAdapter:
             weights += weights_in(variables, self._containers, role)
         mutable = _DEFAULT_MUTABLE if self._mutable is None else self._mutable
         with Patches() as patches:
-            _without_sowing(patches, _has_default_mutability)
+            dropped = _without_sowing(patches, _has_default_mutability)
             result = nn.apply(call, self.model, mutable=mutable)(held, rngs=self._keys())
+        if dropped:
+            collections = sorted((dropped | set(held)) - {"params"})
+            self._tree.remark(
+                f"The model sows values into {', '.join(map(repr, sorted(dropped)))}. A plain "
+                "apply drops them, so the work that only they need is not counted. If your code "
+                f"keeps them, as for an auxiliary loss, use .using(mutable={collections})."
+            )
         updated = () if mutable is False else result[1]
         return Holdings(weights, list(self._containers.arrays_in(updated)))
 

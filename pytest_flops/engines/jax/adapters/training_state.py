@@ -23,6 +23,7 @@ class Part(NamedTuple):
     keys: list[str]  # within its collection, as the paths of modules are
     role: Role
     is_named_params: bool = False
+    outer_keys: int = 0  # This many of the keys lead to the training state or the variables.
 
 
 def parts(argument: object, is_leaf: Callable[[object], bool]) -> Iterator[Part]:
@@ -59,9 +60,11 @@ def _collections(whole: Part, is_leaf: Callable[[object], bool]) -> Iterator[Par
         yield whole._replace(value=getattr(whole.value, "params", whole.value))
         return
     for name, value in fields.items():
-        part = whole._replace(value=value, path=[*whole.path, name])
+        part = whole._replace(value=value, path=[*whole.path, name], outer_keys=len(whole.keys))
         if name == "params":
-            part = part._replace(is_named_params=True)
+            # A training state may hold all of linen's variables there, and not one collection.
+            holds_variables = "opt_state" in fields and _has_collections(value)
+            part = part._replace(is_named_params=not holds_variables)
         elif name in _OPTIMIZER_FIELDS and "opt_state" in fields:
             part = part._replace(role=Role.OPTIMIZER_STATE)
         elif part.role is Role.TRAINABLE:

@@ -6,8 +6,9 @@ Importing a family of rules registers it.
 
 from pytest_flops.engines.jax.rules import elementwise, free, linalg, products  # noqa: F401
 from pytest_flops.engines.jax.rules.control_flow import Bodies, bodies_of
+from pytest_flops.engines.jax.rules.equations import equations
 from pytest_flops.engines.jax.rules.gaps import gap_of, is_callback, kernel_name, unknown_length
-from pytest_flops.engines.jax.rules.kernels import equations
+from pytest_flops.engines.jax.rules.kernels import grouped_operands
 from pytest_flops.engines.jax.rules.labels import labels_of
 from pytest_flops.engines.jax.rules.precision import precision_of
 from pytest_flops.engines.jax.rules.registry import work_of
@@ -17,6 +18,7 @@ __all__ = [
     "bodies_of",
     "equations",
     "gap_of",
+    "grouped_operands",
     "is_callback",
     "kernel_name",
     "labels_of",

@@ -109,5 +109,7 @@ def tensor_core_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
                 ref = transformed(ref, tuple(transforms))
             shapes.append(tuple(ref.shape))
 
-    jax.make_jaxpr(read)(*(operand.aval for operand in eqn.invars))
+    # Both factors may lie in one reference, which a function must not be given twice.
+    needed = *eqn.invars[:2], *eqn.invars[len(eqn.invars) - indices :]
+    jax.make_jaxpr(read)(*(operand.aval for operand in needed))
     return shapes

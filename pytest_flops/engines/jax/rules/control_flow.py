@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.rules import calls, grids, labels
@@ -68,6 +68,8 @@ def _cond(eqn: JaxprEqn) -> Bodies:
     platforms = list(eqn.params.get("branches_platforms") or ())
     if None in platforms:  # a choice by device: the default stands for all
         branches = [branches[platforms.index(None)]]
+    elif compat.source_file(branches[-1]).endswith("/equinox/_errors.py"):
+        branches = branches[:1]  # `eqx.error_if` runs its callback only to end the program.
     return Bodies([(branch, 1) for branch in branches], are_alternatives=True)
 
 
@@ -87,8 +89,11 @@ def _pallas_call(eqn: JaxprEqn) -> Bodies:
     keys = {axis: [number] for number, axis in enumerate(own)}
     for axis, name in zip(own, (mapping.grid_names or ())[-len(own) :], strict=False):
         keys[axis].append(name)
+    # JAX passes each length that is no Python integer, even a NumPy integer, as an operand.
+    operands = (int(atom.val) if isinstance(atom, Literal) else None for atom in eqn.invars)
+    grid = [length if isinstance(length, int) else next(operands) for length in mapping.grid]
     # An axis of computed length is left out, so no branch is decided by it.
-    axes = [(keys.get(at, ()), n) for at, n in enumerate(mapping.grid) if isinstance(n, int)]
+    axes = [(keys.get(at, ()), length) for at, length in enumerate(grid) if length is not None]
     runs = grids.kernel_runs(_body(eqn, "jaxpr"), axes)
     return Bodies(runs, is_parallel=True, is_guess=len(axes) < len(mapping.grid), is_kernel=True)
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from pytest_flops.engines.jax import compat
+from pytest_flops.engines.jax.rules.conditions import Conditions
 from pytest_flops.engines.jax.rules.registry import work_of
 from pytest_flops.engines.jax.rules.values import MAX_ELEMENTS, Evaluation, Frame, Source, Value
 from pytest_flops.model.operation import FREE
@@ -72,13 +73,17 @@ def _over_grid(frame: Frame, positions: _Positions, axes: Axes) -> _Part:
     for keys, length in axes:
         positions, index = positions.with_axis(length)
         frame.indices.update(dict.fromkeys(keys, index))
+        frame.indices.update({("length", key): np.asarray(length) for key in keys})
     return frame, positions
 
 
 def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iterator[Run]:
     """What cannot be decided stays in the jaxpr, for the ordinary rules of control flow."""
     kept = []
+    skipped = _excluded_branches(frame)
     for eqn in frame.jaxpr.eqns:
+        if id(eqn) in skipped:
+            continue
         stack = *scopes, *compat.stack_of(eqn)
         parts = _parts(frame, positions, eqn) if _holds_work(eqn) else None
         for inner, where in parts or ():
@@ -94,6 +99,38 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
         else:
             kept.append(eqn)
     yield compat.with_equations(frame.jaxpr, kept), positions.runs()
+
+
+def _excluded_branches(frame: Frame) -> set[int]:
+    """Return the ids of the `pl.when` equations that are not charged.
+
+    Where data chooses among branches that exclude each other, only the dearest one is.
+    """
+    branches = [
+        eqn
+        for eqn in frame.jaxpr.eqns
+        if eqn.primitive.name == "cond"
+        and [_is_idle(body) for body in compat.jaxprs_of(eqn)] == [True, False]
+        and frame.value(eqn.invars[0]) is None
+    ]
+    if len(branches) < 2:
+        return set()
+    conditions = Conditions(frame.jaxpr)
+    choices: list[list[JaxprEqn]] = []
+    for branch in sorted(branches, key=_flops_in, reverse=True):
+        rivals = (one for one in choices if all(conditions.exclude(branch, eqn) for eqn in one))
+        if (choice := next(rivals, None)) is None:
+            choices.append([branch])
+        else:
+            choice.append(branch)
+    return {id(eqn) for choice in choices for eqn in choice[1:]}
+
+
+def _flops_in(eqn: JaxprEqn) -> int:
+    if (work := work_of(eqn)) is not None:
+        return sum(work)
+    inside = sum(_flops_in(inner) for body in compat.jaxprs_of(eqn) for inner in body.eqns)
+    return int(inside * eqn.params.get("length", 1))
 
 
 def _holds_work(eqn: JaxprEqn) -> bool:

@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from pytest_flops.costs import formulas
-from pytest_flops.engines.jax.compat import jaxprs_of
+from pytest_flops.engines.jax.compat import jaxprs_of, source_file
 from pytest_flops.engines.jax.rules import compat, labels
 from pytest_flops.engines.jax.rules.registry import (
+    array_of,
     inexact_positions,
     operand,
     result,
@@ -25,7 +26,7 @@ from pytest_flops.engines.jax.rules.registry import (
 )
 from pytest_flops.model.operation import Work
 
-_GRADIENTS = "query", "key", "value", "bias"
+GRADIENTS = "query", "key", "value", "bias"
 _LAUNCHES = "pallas_call", "mpmd_map", "run_state", "custom_vmap_call"
 _KERNELS_FOLDER = "experimental/pallas/ops/"
 
@@ -39,7 +40,7 @@ class Sizes(NamedTuple):
     d_v: int
 
 
-class _Attention(NamedTuple):
+class KnownAttention(NamedTuple):
     """A kernel of either pass. Its first floating-point operands are the query, key and value."""
 
     sizes: Callable[[JaxprEqn], Sizes]
@@ -87,7 +88,7 @@ _KEY_AND_VALUE_LAST = {"key": -2, "value": -1}
 _ALL_LAST = {"query": -3, **_KEY_AND_VALUE_LAST}
 
 _CUDNN = {
-    f"dot_product_attention{precision}_{direction}{wrapper}": _Attention(_cudnn, gradients)
+    f"dot_product_attention{precision}_{direction}{wrapper}": KnownAttention(_cudnn, gradients)
     for precision, with_bias in (("", {"bias": 3}), ("_fp8", {}))
     for direction, gradients in (("fwd", {}), ("bwd", _IN_ORDER | with_bias))
     for wrapper in ("", "_wrapper")
@@ -95,18 +96,18 @@ _CUDNN = {
 _FLASH, _SPLASH = "tpu/flash_attention.py", "tpu/splash_attention/splash_attention_kernel.py"
 _TRITON, _MOSAIC = "gpu/attention.py", "gpu/attention_mgpu.py"
 _ATTENTION = {
-    (_FLASH, "_flash_attention_kernel"): _Attention(_heads_first),
-    (_FLASH, "_flash_attention_dkv_kernel"): _Attention(_heads_first, _KEY_AND_VALUE_LAST),
-    (_FLASH, "_flash_attention_dq_kernel"): _Attention(_heads_first, {"query": 0, "bias": 1}),
-    (_SPLASH, "flash_attention_kernel"): _Attention(_heads_first),
-    (_SPLASH, "_flash_attention_dkv_kernel"): _Attention(_heads_first, _ALL_LAST),
-    (_SPLASH, "_flash_attention_dq_kernel"): _Attention(_heads_first, _QUERY_LAST),
-    (_TRITON, "mha_forward_kernel"): _Attention(_tokens_first),
-    (_TRITON, "mha_backward_kernel"): _Attention(_tokens_first, _IN_ORDER),
-    (_MOSAIC, "_attention_forward"): _Attention(_tokens_first),
-    (_MOSAIC, "attention_with_pipeline_emitter"): _Attention(_tokens_first),
-    (_MOSAIC, "_attention_bwd.kernel_dq"): _Attention(_tokens_first, _QUERY_LAST),
-    (_MOSAIC, "_attention_bwd.kernel_dkv"): _Attention(_tokens_first, _KEY_AND_VALUE_LAST),
+    (_FLASH, "_flash_attention_kernel"): KnownAttention(_heads_first),
+    (_FLASH, "_flash_attention_dkv_kernel"): KnownAttention(_heads_first, _KEY_AND_VALUE_LAST),
+    (_FLASH, "_flash_attention_dq_kernel"): KnownAttention(_heads_first, {"query": 0, "bias": 1}),
+    (_SPLASH, "flash_attention_kernel"): KnownAttention(_heads_first),
+    (_SPLASH, "_flash_attention_dkv_kernel"): KnownAttention(_heads_first, _ALL_LAST),
+    (_SPLASH, "_flash_attention_dq_kernel"): KnownAttention(_heads_first, _QUERY_LAST),
+    (_TRITON, "mha_forward_kernel"): KnownAttention(_tokens_first),
+    (_TRITON, "mha_backward_kernel"): KnownAttention(_tokens_first, _IN_ORDER),
+    (_MOSAIC, "_attention_forward"): KnownAttention(_tokens_first),
+    (_MOSAIC, "attention_with_pipeline_emitter"): KnownAttention(_tokens_first),
+    (_MOSAIC, "_attention_bwd.kernel_dq"): KnownAttention(_tokens_first, _QUERY_LAST),
+    (_MOSAIC, "_attention_bwd.kernel_dkv"): KnownAttention(_tokens_first, _KEY_AND_VALUE_LAST),
 }
 _MEGABLOX = {("tpu/megablox/gmm.py", "gmm"), ("tpu/megablox/gmm.py", "tgmm")}
 _RAGGED = {
@@ -115,12 +116,15 @@ _RAGGED = {
     ("gpu/transposed_ragged_dot_mgpu.py", "transposed_ragged_dot"),
 }
 _KNOWN = {*_ATTENTION, *_MEGABLOX, *_RAGGED}
+_TOKAMAX_SPLASH = "/tokamax/_src/ops/experimental/tpu/splash_attention/splash_attention_kernel.py"
 
 
 def _source_of(eqn: JaxprEqn) -> tuple[str, str] | None:
     """The file and function of a kernel in the tables, below JAX's wrappers that launch it."""
     for body in jaxprs_of(eqn):
         file = compat.file_in_jax(body)
+        if source_file(body).endswith(_TOKAMAX_SPLASH):  # It has the functions of JAX's own.
+            file = _KERNELS_FOLDER + _SPLASH
         if file.startswith(_KERNELS_FOLDER):
             name = compat.qualified_name(body).split(".")
             # Some wrappers hide the kernel's function, but not those that it defines.
@@ -132,29 +136,58 @@ def _source_of(eqn: JaxprEqn) -> tuple[str, str] | None:
     return None
 
 
-def _attention_in(eqn: JaxprEqn) -> _Attention | None:
+def attention_in(eqn: JaxprEqn) -> KnownAttention | None:
     if eqn.primitive.name not in _LAUNCHES:
         return _CUDNN.get(eqn.primitive.name)
-    source = _source_of(eqn)
-    return None if source is None else _ATTENTION.get(source)
+    if (source := _source_of(eqn)) is not None:
+        return _ATTENTION.get(source)
+    if not _is_of_tokamax(eqn, labels.TOKAMAX_ATTENTION):
+        return None
+    if not labels.label_of(eqn, labels.TOKAMAX_BACKWARD):
+        return KnownAttention(_tokens_first)
+    shapes = [array_of(var).shape[:-1] for var in eqn.outvars]
+    if len(shapes) > 2:  # One kernel makes all gradients, and `run_state` returns its inputs too.
+        order = _ALL_LAST if eqn.primitive.name == "run_state" else _IN_ORDER
+        return KnownAttention(_tokens_first, order)
+    is_of_keys = shapes == shapes[:1] * 2
+    return KnownAttention(_tokens_first, _KEY_AND_VALUE_LAST if is_of_keys else {"query": 0})
+
+
+def _is_of_tokamax(eqn: JaxprEqn, label: str) -> bool:
+    """tokamax hides the source of most kernels, so its operations are labelled while they run."""
+    if eqn.primitive.name == "custom_vmap_call":  # It launches a kernel only if Pallas made it.
+        files = map(compat.file_in_jax, jaxprs_of(eqn))
+        if not any(file.startswith("_src/pallas/") for file in files):
+            return False
+    return labels.label_of(eqn, label) is not None
+
+
+def grouped_operands(eqn: JaxprEqn) -> tuple[int, int] | None:
+    """Return the positions of a ragged product's rows and of the sizes of its groups."""
+    if eqn.primitive.name not in _LAUNCHES:
+        return (0, 2) if eqn.primitive.name == "ragged_dot_general" else None
+    if _source_of(eqn) not in _RAGGED and not _is_of_tokamax(eqn, labels.TOKAMAX_RAGGED):
+        return None
+    arrays = list(enumerate(map(array_of, eqn.invars)))
+    # The rows come before their scales, and have fewer axes than the experts' weights.
+    _, rows = min((one.ndim, at) for at, one in arrays if one.ndim > 1 and one.dtype != "int32")
+    return rows, max((size(one), at) for at, one in arrays if one.dtype == "int32")[1]
 
 
 def fused_attention(eqn: JaxprEqn) -> tuple[str, Sizes] | None:
     """Return the name that `attention_kernels` has for an equation's kernel, with its sizes."""
-    kernel = _attention_in(eqn)
+    kernel = attention_in(eqn)
     return kernel and ("flash" if eqn.primitive.name in _LAUNCHES else "cudnn", kernel.sizes(eqn))
 
 
 @rule(" ".join((*_LAUNCHES, *_CUDNN)))
 def _kernel(eqn: JaxprEqn) -> Work | None:
-    if attention := _attention_in(eqn):
+    if attention := attention_in(eqn):
         return _attention(eqn, attention)
-    source = _source_of(eqn)
-    if source in _MEGABLOX:
+    if _source_of(eqn) in _MEGABLOX:
         return _megablox(eqn)
-    if source in _RAGGED:
-        rows = operand(eqn, inexact_positions(eqn)[0])
-        return formulas.product(size(rows), result(eqn, -1).shape[-1])
+    if positions := grouped_operands(eqn):
+        return formulas.product(size(operand(eqn, positions[0])), result(eqn, -1).shape[-1])
     return None
 
 
@@ -170,14 +203,14 @@ def main_product(eqn: JaxprEqn) -> JaxprEqn:
     return eqn
 
 
-def _attention(eqn: JaxprEqn, kernel: _Attention) -> Work:
+def _attention(eqn: JaxprEqn, kernel: KnownAttention) -> Work:
     queries, keys, *depths = kernel.sizes(eqn)
     if not kernel.gradients:
         return formulas.attention(queries * keys, *depths)
     bits = labels.label_of(eqn, labels.GRADIENTS)
     wanted = {
         name: name in kernel.gradients if bits is None else bool(bits >> bit & 1)
-        for bit, name in enumerate(_GRADIENTS)
+        for bit, name in enumerate(GRADIENTS)
     }
     return formulas.attention_backward(queries * keys, *depths, **wanted)
 
@@ -191,57 +224,3 @@ def _megablox(eqn: JaxprEqn) -> Work:
     experts = operand(eqn, 1).shape[-1] - 1  # the offsets of the groups follow the grid's size
     work = formulas.product(math.prod((*rows, *compat.mapped_sizes(eqn))), out[-1])
     return Work(work.matmul * held // experts)
-
-
-def equations(jaxpr: Jaxpr) -> Sequence[JaxprEqn]:
-    """A jaxpr's equations, with each backward attention kernel labelled by the gradients in use.
-
-    Where two kernels share a backward pass, the first pays for both: they need the same scores.
-    """
-    kernels = [
-        (eqn, kernel) for eqn in jaxpr.eqns if (kernel := _attention_in(eqn)) and kernel.gradients
-    ]
-    if not kernels:
-        return jaxpr.eqns
-    used = {id(atom) for eqn in jaxpr.eqns for atom in eqn.invars} | set(map(id, jaxpr.outvars))
-    producers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-    added: dict[int, dict[str, int]] = {}
-    first: JaxprEqn | None = None
-    first_bits = 0
-    for eqn, kernel in kernels:
-        bits = sum(
-            1 << _GRADIENTS.index(name)
-            for name, position in kernel.gradients.items()
-            if -len(eqn.outvars) <= position < len(eqn.outvars)
-            and id(eqn.outvars[position]) in used
-        )
-        if first and not bits & first_bits and set(map(id, eqn.invars)) & _float_ids(first):
-            added[id(first)][labels.GRADIENTS] |= bits
-            first, bits = None, 0
-        else:
-            first, first_bits = eqn, bits
-        added[id(eqn)] = {labels.GRADIENTS: bits}
-        if row_sums := _row_sums_of(eqn, producers):
-            added[id(row_sums)] = {labels.CONTRACTED: 0}
-    return [
-        labels.relabelled(eqn, added[id(eqn)]) if id(eqn) in added else eqn for eqn in jaxpr.eqns
-    ]
-
-
-def _float_ids(eqn: JaxprEqn) -> set[int]:
-    return {id(eqn.invars[position]) for position in inexact_positions(eqn)}
-
-
-def _row_sums_of(kernel: JaxprEqn, producers: Mapping[int, JaxprEqn]) -> JaxprEqn | None:
-    """Softmax's gradient needs a sum for each query, which some kernels get from an `einsum`.
-
-    It is their last floating-point operand, and no matrix product of attention.
-    """
-    if kernel.primitive.name in _CUDNN:
-        return None
-    source = producers.get(id(kernel.invars[inexact_positions(kernel)[-1]]))
-    while source and len(source.invars) == 1:
-        source = producers.get(id(source.invars[0]))
-    if source is None or source.primitive.name != "dot_general":
-        return None
-    return source if operand(source).shape == operand(source, 1).shape else None

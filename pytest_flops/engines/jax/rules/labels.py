@@ -19,8 +19,10 @@ GRADIENTS = "gradients"  # a bit each for the query, key, value and bias that a 
 # Of attention over QUERIES x KEYS pairs, a mask leaves LIVE in every OUT_OF.
 QUERIES, KEYS, LIVE, OUT_OF = "queries", "keys", "live", "out_of"
 CHARGED_DENSE = "charged_dense"  # The share of LIVE pairs shortens the time, but not the FLOPs.
+# These mark the operations of tokamax, whose kernels cannot be told by their source.
+TOKAMAX_ATTENTION, TOKAMAX_BACKWARD, TOKAMAX_RAGGED = _TOKAMAX = "attention", "backward", "ragged"
 # The equations inside a body take these labels from the equation around them.
-INHERITED = QUERIES, KEYS, LIVE, OUT_OF, CHARGED_DENSE, GRADIENTS
+INHERITED = QUERIES, KEYS, LIVE, OUT_OF, CHARGED_DENSE, GRADIENTS, *_TOKAMAX
 
 
 def labelled(key: str, value: int = 1) -> AbstractContextManager[object]:

@@ -242,6 +242,8 @@ class Frame:
         name = eqn.primitive.name
         if name in ("program_id", "axis_index"):
             return [self.indices.get(eqn.params.get("axis", eqn.params.get("axis_name")))]
+        if name == "num_programs":
+            return [self.indices.get(("length", eqn.params["axis"]))]
         if name in ("optimization_barrier", "device_put"):
             return self.sources(eqn.invars)
         if frame := self.called(eqn):

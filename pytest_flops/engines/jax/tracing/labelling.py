@@ -8,13 +8,32 @@ from typing import Any
 import jax
 from jax import lax
 
+from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax.rules import labels, products
-from pytest_flops.engines.shared.patching import Patches
+from pytest_flops.engines.shared.patch_table import Patch, PatchTable
+
+_TOKAMAX_CLASSES = {
+    "tokamax._src.ops.attention.base:DotProductAttention": labels.TOKAMAX_ATTENTION,
+    "tokamax._src.ops.attention.base:DotProductAttentionVjp": labels.TOKAMAX_BACKWARD,
+    "tokamax._src.ops.ragged_dot.base:RaggedDot": labels.TOKAMAX_RAGGED,
+}
 
 
-def install(patches: Patches) -> None:
+def install(patches: PatchTable) -> None:
+    patches.apply(Patch("tokamax._src.ops.op:Op.__call__", _call_tokamax))
     patches.wrap(lax.dot_general_p, "bind", _bind_product)
     patches.wrap(lax.conv_general_dilated_p, "bind", _bind_convolution)
+
+
+def _call_tokamax(
+    original: Callable[..., object], operation: object, /, *args: object, **kwargs: object
+) -> object:
+    __tracebackhide__ = True
+    for cls, label in _TOKAMAX_CLASSES.items():
+        if isinstance(operation, loaded_types(cls)):
+            with labels.labelled(label):
+                return original(operation, *args, **kwargs)
+    return original(operation, *args, **kwargs)
 
 
 def _bind_product(original: Callable[..., object], *operands: jax.Array, **params: Any) -> object:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from pytest_flops.costs.registry import Rules
@@ -13,7 +14,7 @@ from pytest_flops.engines.jax.tracing.modules import ModuleCalls
 from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import Options
-from pytest_flops.model.tree import Tree
+from pytest_flops.model.tree import Tree, join_path
 
 
 class Role(enum.Enum):
@@ -35,6 +36,15 @@ class Weight(NamedTuple):
     keys: Sequence[str]  # it belongs to the deepest module whose path these begin with
     identity: Hashable = None  # the same for tied weights; by default, the array's
     variable: object = None  # the NNX variable around it, for filters
+    # This many of the first keys lead to a training state, and may be no part of a module's path.
+    outer_keys: int = 0
+
+    def owner_among(self, paths: Container[str]) -> str:
+        """Return the path of the deepest module that the keys lead to, or else the model's."""
+        for keys in (self.keys, self.keys[self.outer_keys :]):
+            if found := [path for path in itertools.accumulate(keys, join_path) if path in paths]:
+                return found[-1]
+        return ""
 
     @property
     def key(self) -> Hashable:
