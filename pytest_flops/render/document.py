@@ -14,8 +14,7 @@ from pytest_flops.model.quantities import FLOP_FIGURES, QUANTITIES, Combination,
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Node, Tree, Uncounted, path_depth
 
-# These quantities only help the gate to word a cause, so no report shows them.
-_INTERNAL = ("slowdowns", "compiled_graphs")
+_INTERNAL = "slowdowns"  # This quantity only helps the gate to word a cause.
 _SECOND = 10**9  # The tree keeps time in nanoseconds.
 _Module = TypeVar("_Module")
 
@@ -125,7 +124,7 @@ def _places() -> dict[str, tuple[str, ...]]:
         for matmul in (False, True)
         for which in FLOP_FIGURES
     }
-    return {name: nested.get(name, (name,)) for name in QUANTITIES if name not in _INTERNAL}
+    return {name: nested.get(name, (name,)) for name in QUANTITIES if name != _INTERNAL}
 
 
 _PLACES = _places()

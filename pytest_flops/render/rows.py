@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_flops.common.folding import folded
 from pytest_flops.common.text import printable
 from pytest_flops.model.quantities import Unit, quantity_of
-from pytest_flops.model.tree import module_label, parent_path
+from pytest_flops.model.tree import join_path, module_label, parent_path
 from pytest_flops.render.document import Document, ModuleData, figure_in, figure_names
 
 
@@ -56,5 +56,10 @@ def folded_rows(
             placed[row.paths[0]] = row
 
     for path in modules:
-        place(row_of[path])
+        if row_of[path].paths[0] not in placed:
+            place(row_of[path])
+            # The same child of the parent's equals comes next, even if its figures differ.
+            parents, name = row_of.get(parent_path(path), row_of[""]).paths, path.rpartition(".")[2]
+            for twin in (join_path(parent, name) for parent in parents):
+                place(row_of.get(twin, row_of[path]))
     return list(placed.values())
