@@ -23,7 +23,7 @@ _SMALLEST_PART = 16
 _BEFORE_START = -1
 
 
-class Result(NamedTuple):
+class ProgramResult(NamedTuple):
     """A result of a compiled program, with the donated argument whose buffer it takes, if any."""
 
     block: Block
@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 
 def assign_buffers(
-    trace: Trace, updates: Mapping[Block, Block], results: Sequence[Result]
+    trace: Trace, updates: Mapping[Block, Block], results: Sequence[ProgramResult]
 ) -> Trace:
     """Return the trace as XLA lays it out. `updates` has the array that each update changes."""
     is_compiled = trace.tree.device is not None
@@ -83,12 +83,13 @@ class _Stay(NamedTuple):
     nbytes: int
 
 
-def _with_reserved_results(trace: Trace, results: Sequence[Result]) -> Trace:
+def _with_reserved_results(trace: Trace, results: Sequence[ProgramResult]) -> Trace:
     """Add blocks for the parts of the results' buffers that hold nothing at some time."""
     events, last = trace.events, len(trace.events)
     starts = {event: at for at, event in enumerate(events) if type(event) is Block}
     ends = {event.block: at for at, event in enumerate(events) if type(event) is Free}
     buffers: list[tuple[int, list[_Stay]]] = []
+    early: dict[int, Event] = {}
     for block, donor in results:
         if donor is block or block.is_on_host:
             continue
@@ -96,6 +97,9 @@ def _with_reserved_results(trace: Trace, results: Sequence[Result]) -> Trace:
             block.kind = donor.kind
         # An argument that is returned as it is gets copied at the end.
         written = starts.pop(block, last)
+        if donor and trace.tree.device and written < ends.get(donor, written):
+            # XLA runs the other readers of the old value first, so both are never alive at once.
+            early[written] = events[ends[donor]]
         vacated = _BEFORE_START if donor is None else min(ends.get(donor, last), written)
         stays = [_Stay(_BEFORE_START, vacated, block.nbytes), _Stay(written, last, block.nbytes)]
         buffers.append((block.nbytes, stays))
@@ -121,9 +125,11 @@ def _with_reserved_results(trace: Trace, results: Sequence[Result]) -> Trace:
             reserve(size - stay.nbytes, before[stay.start], after[stay.end])
             if stay.end < following.start:
                 reserve(size, after[stay.end], before[following.start])
-    laid_out = after[_BEFORE_START]
+    for at, free in early.items():
+        before[at].append(free)
+    laid_out, moved = after[_BEFORE_START], set(map(id, early.values()))
     for at, event in enumerate(events):
-        laid_out += *before.get(at, ()), event, *after.get(at, ())
+        laid_out += *before.get(at, ()), *[event] * (id(event) not in moved), *after.get(at, ())
     return dataclasses.replace(trace, events=laid_out)
 
 

@@ -1,6 +1,7 @@
-"""How often each module is called, and with what.
+"""Counting how often each module is called, and recording the arrays that it is called with.
 
-Read off the jaxpr, since Python sees a scan's body once or twice and a cached jit's not at all.
+Both are read off the jaxpr, since Python sees a scan's body only once or twice, and does not see
+the body of a cached `jit` at all.
 """
 
 from __future__ import annotations
@@ -29,12 +30,15 @@ def record(tree: Tree, jaxpr: Jaxpr, scopes: Scopes, nesting: Nesting) -> None:
             if call is not None and path not in described and (call.is_counted or call.outputs):
                 described.add(path)
                 node.inputs, node.outputs = call.inputs, call.outputs
-    for node in tree.nodes.values():  # NNX keeps attributes in the order of their names
+    # NNX keeps attributes in the order of their names, so the children are sorted by first use.
+    for node in tree.nodes.values():
         node.children.sort(key=lambda child: first_use.get(child.path, len(first_use)))
 
 
 def _openings(jaxpr: Jaxpr, outer: Position, scopes: Scopes, nesting: Nesting) -> Counter[Opening]:
-    """In the order of their first appearance."""
+    """Count the module calls and named scopes of a jaxpr, in the order of their first
+    appearance.
+    """
     counts: Counter[Opening] = Counter()
     direct: set[Opening] = set()
     for eqn in jaxpr.eqns:
@@ -52,7 +56,8 @@ def _openings(jaxpr: Jaxpr, outer: Position, scopes: Scopes, nesting: Nesting) -
             for openings_of_body, (_, times) in zip(found, bodies.runs, strict=True):
                 for opening, inner in openings_of_body.items():
                     counts[opening] += inner * (1 if bodies.is_parallel else times)
-    for opening in direct:  # a gradient may have hoisted part of a scanned call out of its scan
+    # A gradient may have moved a part of a scanned call out of its scan, which is no further call.
+    for opening in direct:
         counts[opening] = counts[opening] or 1
     return counts
 

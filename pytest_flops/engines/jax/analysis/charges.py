@@ -81,7 +81,7 @@ class Walker:
             self._tree.remark(call.rule.assumed_saves())
         gradients = _gradient_bytes(call, instructions[index:], mapped) if is_backward else None
         yield Charge.at(
-            instruction, operations.declared(call, cost.work, here.shards, gradients), mapped
+            instruction, self._records.declared(call, cost.work, here.shards, gradients), mapped
         )
 
     def _uncounted(self, gap: Uncounted, operands: Iterable[Spec]) -> Operation:

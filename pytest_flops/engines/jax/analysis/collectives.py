@@ -34,7 +34,9 @@ def named_axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
 
 def named_collectives(eqn: JaxprEqn, sizes: Mapping[Hashable, int]) -> Iterator[Collective]:
     """Yield one for each array, since only some versions of JAX put several in one equation."""
-    kind, axes = KINDS[eqn.primitive.name], named_axes(eqn)
+    if (kind := KINDS.get(eqn.primitive.name)) is None:
+        return
+    axes = named_axes(eqn)
     groups = eqn.params.get("axis_index_groups")
     # A name without a size is a dimension that `vmap` has mapped, on one device.
     devices = len(groups[0]) if groups else math.prod(sizes.get(axis, 1) for axis in axes)

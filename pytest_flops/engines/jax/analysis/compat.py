@@ -68,7 +68,9 @@ def compile_for(lowered: Lowered, devices: int, options: Mapping[str, object]) -
     One CPU device plays all of them, which is enough for a program that never runs.
     """
     client = compat.cpu_client(1)
-    settings = _compiler.get_compile_options(1, devices, np.zeros((1, devices), int), dict(options))
+    settings = _compiler.get_compile_options(
+        1, devices, np.zeros((1, devices), int), env_options_overrides=dict(options)
+    )
     settings.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
     module = _mlir.module_to_bytecode(lowered.compiler_ir())
     client.compile_and_load(module, _xla.DeviceList(tuple(client.devices()) * devices), settings)

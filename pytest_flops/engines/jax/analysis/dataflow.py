@@ -16,7 +16,7 @@ from pytest_flops.engines.jax.analysis.charges import Charge
 from pytest_flops.engines.jax.analysis.operations import Operations
 from pytest_flops.engines.jax.analysis.program import Instruction, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import SAVED, Position, Purpose
-from pytest_flops.engines.jax.analysis.storage import Storage
+from pytest_flops.engines.jax.analysis.storage import ValueBlocks
 from pytest_flops.engines.jax.rules.labels import label_of
 from pytest_flops.meters.fusion import CompiledGraph
 from pytest_flops.model.operation import Kernel, Operation, Phase
@@ -31,7 +31,7 @@ class Writer:
     """Writes one program, with its charges, to a trace."""
 
     def __init__(
-        self, trace: Trace, storage: Storage, records: Operations, charges: Iterable[Charge]
+        self, trace: Trace, storage: ValueBlocks, records: Operations, charges: Iterable[Charge]
     ) -> None:
         self._trace, self._storage, self._records = trace, storage, records
         self._is_compiled = trace.tree.device is not None
@@ -79,11 +79,16 @@ class Writer:
                 block.kind = kind
 
     def _play(self, program: Program, is_own_graph: bool = True) -> None:
-        outer = self._graph
-        if self._is_compiled and is_own_graph:
-            self._graph = CompiledGraph(_is_cheap, merges_kernels=False, redoes_stored=True)
+        outer, previous = self._graph, Phase.FORWARD
+        if is_own_graph:
+            self._start_graph()
         for instruction in program.instructions:
             here, name = instruction.position, instruction.eqn.primitive.name
+            # Nothing fuses across a barrier, and JAX puts one before each recomputation.
+            is_recomputing = here.phase is Phase.RECOMPUTE and previous is not Phase.RECOMPUTE
+            if is_recomputing or name == "optimization_barrier":
+                self._start_graph()
+            previous = here.phase
             if here.phase is not Phase.FORWARD:
                 self._start_backward()
             elif here.is_differentiated:  # The forward pass of another gradient has begun.
@@ -106,6 +111,10 @@ class Writer:
             if here.phase is not Phase.FORWARD:
                 self._backward_end = len(self._trace.events)
         self._graph = outer
+
+    def _start_graph(self) -> None:
+        if self._is_compiled:
+            self._graph = CompiledGraph(_is_redone, redoes_stored=True)
 
     # Passes
 
@@ -328,8 +337,9 @@ class Writer:
         self._return(instruction, instruction.programs[-1], 0)
 
 
-def _is_cheap(operation: Operation, blocks: int, calls: int) -> bool:
-    return bool(operation.details.get("is_cheap"))
+def _is_redone(operation: Operation, blocks: int, calls: int) -> bool:
+    """XLA repeats cheap work in each reader, unless the reader then needs many more arrays."""
+    return blocks <= 3 and bool(operation.details.get("is_cheap"))
 
 
 def _maker_of(value: Value) -> Instruction | None:

@@ -24,7 +24,7 @@ class _Variation(NamedTuple):
     """The mesh axes along which the devices hold different values of an array, by their cause."""
 
     data: frozenset[Hashable] = frozenset()  # The devices were given different data.
-    index: frozenset[Hashable] = frozenset()  # The devices asked for their own position.
+    position: frozenset[Hashable] = frozenset()  # The devices asked for their own position.
 
 
 _NONE = _Variation()
@@ -51,7 +51,7 @@ def charge_own_rows(program: Program, tree: Tree) -> None:
     }
     for product in products:
         rows, sizes = (variations.get(product.operands[at], _NONE) for at in (0, 2))
-        spread = (sizes.index - sizes.data) | (sizes.data - rows.data)
+        spread = (sizes.position - sizes.data) | (sizes.data - rows.data)
         share = Fraction(1, math.prod(n for axis, n in product.position.axes if axis in spread))
         if (room := _rows(product.operands[0])) in sent:
             share = Fraction(sent[room], room)
@@ -110,7 +110,7 @@ def _is_mapped(value: Value | None) -> bool:
 def _of_results(instruction: Instruction, variations: dict[Value, _Variation]) -> _Variation:
     eqn, name, operands = instruction.eqn, instruction.eqn.primitive.name, instruction.operands
     if name == "axis_index":
-        return _Variation(index=frozenset(collectives.named_axes(eqn)))
+        return _Variation(position=frozenset(collectives.named_axes(eqn)))
     if name == _GROUPED:  # The results are the same rows, whichever experts they have met.
         return variations.get(operands[0], _NONE)
     data, index = _union(variations.get(value, _NONE) for value in operands)

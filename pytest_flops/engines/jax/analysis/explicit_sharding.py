@@ -16,14 +16,14 @@ from jax.extend.core import JaxprEqn
 from pytest_flops.engines.jax.analysis.layouts import Layout, rank_distance
 from pytest_flops.model.operation import Collective
 
-_Loops = Sequence[Hashable]  # for each dimension of one array
-_Nest = tuple[Sequence[_Loops], _Loops]  # of the operands, and of the result
+_Loops = Sequence[Hashable]  # This names the loop of each dimension of one array.
+_Nest = tuple[Sequence[_Loops], _Loops]  # These are the operands' loops, and the result's.
 
 
 class Placement(NamedTuple):
     """How a mesh runs one equation."""
 
-    devices: int | Fraction = 1  # that share its work; the others repeat it
+    devices: int | Fraction = 1  # This many devices share the work, and the others repeat it.
     collectives: tuple[Collective, ...] = ()
 
 
@@ -59,7 +59,9 @@ def placement_of(eqn: JaxprEqn, operands: Sequence[Layout], results: Sequence[La
 def _loop_to_split(
     held: Sequence[Hashable], wanted: Hashable, result: _Loops, operands: int
 ) -> Hashable:
-    """Given the loops that an axis splits in the operands, and in the result."""
+    """Choose the loop that a mesh axis splits, given those that it splits in the operands (`held`)
+    and in the result (`wanted`).
+    """
     if not held or wanted in held:
         return wanted
     if len(set(held)) == 1 and (len(held) > 1 or operands == 1):
@@ -74,7 +76,10 @@ def _moves(
     after: Mapping[Hashable, int],
     partial: frozenset[Hashable] | set[Hashable] = frozenset(),
 ) -> Iterator[Collective]:
-    """The collectives that change an array's layout. A device slices for free, so it does first."""
+    """Yield the collectives that change an array's layout.
+
+    Slicing needs no communication and makes the array smaller, so a device slices first.
+    """
     sliced = after.keys() - before.keys() - partial
     nbytes = array.spec.nbytes // array.devices([*before, *sliced])
     changes = {
@@ -94,7 +99,7 @@ def _moves(
 
 
 def _by_results(operands: Sequence[Layout], results: Sequence[Layout]) -> Placement:
-    """For an equation that rearranges dimensions: an axis that it drops has to be gathered."""
+    """Place an equation that rearranges dimensions. An axis that its results lack is gathered."""
     kept = {axis: size for array in results for axis, size in array.sizes.items()}
     axes = {axis for array in results for axis in array.dims}
     moves = (
@@ -147,7 +152,7 @@ def _look_up(
     dropped: Sequence[int],
     batching: Mapping[int, int],
 ) -> tuple[_Loops, _Loops, _Loops]:
-    """The loops of a table, of its indices, and of the rows that they pick out."""
+    """Return the loops of a table, of its indices, and of the rows that those pick out."""
     indices = [("index", dim) for dim in range(ranks[1])]
     table = [indices[batching[dim]] if dim in batching else dim for dim in range(ranks[0])]
     sliced = (dim for dim in range(ranks[0]) if dim not in dropped and dim not in batching)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from pytest_flops.engines.jax.analysis.layouts import rank_distance
 from pytest_flops.model.operation import Collective
@@ -39,17 +41,17 @@ class Shape(NamedTuple):
         return -(-self.size * self.bits // 8)
 
 
-class Step(NamedTuple):
+class HloStep(NamedTuple):
     """One instruction of XLA's program."""
 
     opcode: str
     results: tuple[Shape, ...]
-    operands: tuple[Step, ...]
-    source: str  # the name stack of the equation that it came from
+    operands: tuple[HloStep, ...]
+    source: str  # This is the name stack of the equation that the instruction came from.
     attributes: str
 
     def collective(self, devices: int) -> Collective | None:
-        """Given how many devices there are in all."""
+        """Return what this instruction exchanges, if anything. The program has `devices` in all."""
         if self.opcode not in _KINDS:
             return None
         sent = sum(shape.nbytes for operand in self.operands for shape in operand.results[:1])
@@ -61,20 +63,28 @@ class Step(NamedTuple):
 
         XLA lists the groups, or cuts them from a transposed range, or names the axes of a mesh.
         """
-        groups = self.attributes.partition("replica_groups=")[2]
+        groups = self.attributes.partition("replica_groups=")[2].partition("metadata=")[0]
         if listed := re.match(r"\{\{([0-9,]+)\}", groups):
             ranks = _numbers(listed[1])
             return len(ranks), max(abs(ranks[:2][-1] - ranks[0]), 1)
-        if cut := re.match(r"\[[0-9]+,([0-9]+)\]<=\[([0-9,]+)\](?:T\([0-9,]*?([0-9]+)\))?", groups):
-            return int(cut[1]), math.prod(_numbers(cut[2])[int(cut[3]) + 1 :]) if cut[3] else 1
-        if named := re.match(r"mesh\[(.*?)\].*?\{([^{}:]*)\}", groups):
-            sizes = {axis: int(size) for axis, size in re.findall(r"('.*?')=([0-9]+)", named[1])}
-            axes = [axis for axis in sizes if axis in named[2]]
-            return math.prod(sizes[axis] for axis in axes), rank_distance(sizes, axes)
-        return None
+        if cut := re.match(r"\[[0-9]+,([0-9]+)\]", groups):
+            size, distance = int(cut[1]), 1
+        elif named := re.match(r"mesh\[(.*?)\].*?\{([^{}:]*)\}", groups):
+            sizes: dict[Hashable, int] = {
+                axis: int(n) for axis, n in re.findall(r"('.*?')=([0-9]+)", named[1])
+            }
+            axes = [axis for axis in sizes if str(axis) in named[2]]
+            size, distance = math.prod(sizes[axis] for axis in axes), rank_distance(sizes, axes)
+        else:
+            return None
+        if order := re.search(r"\[([0-9,]+)\]T\(([0-9,]+)\)", groups):
+            shape, permutation = map(_numbers, order.groups())
+            transposed = np.arange(math.prod(shape)).reshape(shape).transpose(permutation)
+            distance = int(transposed.flat[distance % transposed.size])
+        return size, distance
 
     def multiplications(self) -> int:
-        """Of a `dot`, or of a `convolution` with its padding."""
+        """Count the multiplications of a `dot`, or of a `convolution` with its padding."""
         if self.opcode == "dot":
             summed = re.search(r"lhs_contracting_dims=\{([0-9,]*)\}", self.attributes)
             left = self.operands[0].results[0].dims
@@ -86,8 +96,8 @@ class Step(NamedTuple):
         return self.results[0].size * depth
 
 
-def steps_of(text: str) -> Iterator[Step]:
-    known: dict[str, Step] = {}
+def steps_of(text: str) -> Iterator[HloStep]:
+    known: dict[str, HloStep] = {}
     for match in filter(None, map(_LINE.match, text.splitlines())):
         name, types, opcode, rest = match.groups()
         listed, _, attributes = rest.partition(")")
@@ -98,13 +108,13 @@ def steps_of(text: str) -> Iterator[Step]:
         )
         results = (Shape(_numbers(dims), dtype_bits(kind)) for kind, dims in _ARRAY.findall(types))
         source = re.search(r'op_name="(.*?)"', attributes)
-        known[name] = Step(
+        known[name] = HloStep(
             opcode, tuple(results), operands, source[1] if source else "", attributes
         )
         yield known[name]
 
 
-def _element(whole: Step, index: str) -> Step:
+def _element(whole: HloStep, index: str) -> HloStep:
     """Newer versions write `%tuple#1` in place of an instruction that takes the element out."""
     return whole._replace(results=whole.results[int(index) :][:1])
 

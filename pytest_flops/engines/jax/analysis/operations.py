@@ -21,6 +21,8 @@ from pytest_flops.engines.jax.arrays import is_inexact
 from pytest_flops.model.operation import FREE, Collective, Kernel, Operation, Work
 from pytest_flops.model.spec import Spec, widest
 
+_QUANTIZED = "int4", "uint4", "int8", "uint8"
+
 
 class Placer(Protocol):
     """A function that says how a mesh runs an equation."""
@@ -54,12 +56,30 @@ class Operations:
             for result in instruction.results:
                 if read[0] < result.layout.nbytes:
                     self._broadcasts[result] = read[0]
-        attention = self._device and attention_of(instruction)
+        attention = attention_of(instruction) if self._device else None
         place = here.axes, here.shards, here.is_in_kernel
         key = eqn, read, written, instruction.work, place, attention
         if key not in self._known:
             self._known[key] = self._made(instruction, read, written, attention)
         return self._known[key]
+
+    def declared(
+        self, call: Declaration, work: Work, shards: int, gradient_bytes: int | None
+    ) -> Operation:
+        """Return the record of a declared call, or with `gradient_bytes` of its backward pass."""
+        moved = sum(spec.nbytes for spec in (*call.operands, *call.results))
+        whole = Operation(call.rule.op, call.operands, call.results, moved_bytes=moved)
+        if gradient_bytes is not None:
+            whole = whole.gradient(work, gradient_bytes)
+        return _interned(
+            whole.name,
+            operands=whole.operands,
+            results=whole.results,
+            work=work.times(shards),
+            device_work=Work(work.matmul // call.devices, work.other // call.devices),
+            product_dtype=_product_dtype(call.operands, self._device),
+            moved_bytes=whole.moved_bytes // call.devices,
+        )
 
     def _bytes_of(self, value: Value) -> int:
         return 0 if value.is_literal else self._broadcasts.get(value, value.layout.nbytes)
@@ -78,11 +98,7 @@ class Operations:
         devices, implied = (
             Placement() if here.is_in_kernel else self._placer(eqn, operands, results)
         )
-        named = (
-            [*collectives.named_collectives(eqn, dict(here.axes))]
-            if name in collectives.KINDS
-            else []
-        )
+        named = list(collectives.named_collectives(eqn, dict(here.axes)))
         is_sync = rules.is_callback(eqn) and not here.is_in_kernel
         is_opaque = instruction.work is None and instruction.bodies is None
         fields = self._kernel(instruction, read, written)
@@ -129,15 +145,9 @@ class Operations:
         kernel = Kernel.NONE if instruction.is_identity else kernels.class_of(instruction)
         if kernel is Kernel.NONE:
             return {"kernel": kernel, "launches": 0}
-        pairs = zip(instruction.operands, instruction.results, strict=False)
-        if name == "device_put" and (
-            crossing := sum(
-                new.layout.nbytes
-                for old, new in pairs
-                if old.layout.is_on_host != new.layout.is_on_host
-            )
-        ):
-            return {"moved_bytes": crossing, "transfer_bytes": crossing}
+        arrays = *instruction.operands, *instruction.results
+        if name == "device_put" and len({value.layout.is_on_host for value in arrays}) == 2:
+            return {"moved_bytes": sum(written), "transfer_bytes": sum(written)}
         are_blocks = (not value.is_literal for value in instruction.operands)
         taken = itertools.compress(kernels.bytes_read(name, read, written), are_blocks)
         details: dict[str, object] = {"read_bytes": tuple(taken)}
@@ -157,34 +167,28 @@ def _layout_as_read(atom: Any, value: Value) -> Layout:
 
 def exchange(collective: Collective, cause: JaxprEqn | None) -> Operation:
     """Return the record of a collective that the sharding of an equation makes necessary."""
-    source = "" if cause is None else compat.user_line(cause)
     return _interned(
-        collective.kind, collective=collective, kernel=Kernel.COLLECTIVE, source=source
+        collective.kind,
+        results=tuple(layout_of(var.aval).spec for var in cause.outvars) if cause else (),
+        collective=collective,
+        kernel=Kernel.COLLECTIVE,
+        source=compat.user_line(cause) if cause else "",
     )
 
 
-def declared(
-    call: Declaration, work: Work, shards: int, gradient_bytes: int | None = None
-) -> Operation:
-    """Return the record of a declared call, or with `gradient_bytes` that of its backward pass."""
-    operands, results, devices = call.operands, call.results, call.devices
-    whole = Operation(
-        call.rule.op,
-        operands,
-        results,
-        moved_bytes=sum(spec.nbytes for spec in (*operands, *results)),
-    )
-    if gradient_bytes is not None:
-        whole = whole.gradient(work, gradient_bytes)
-    return _interned(
-        whole.name,
-        operands=whole.operands,
-        results=whole.results,
-        work=work.times(shards),
-        device_work=Work(work.matmul // devices, work.other // devices),
-        product_dtype=widest(spec.dtype for spec in operands if is_inexact(spec)),
-        moved_bytes=whole.moved_bytes // devices,
-    )
+def _product_dtype(operands: Sequence[Spec], device: Device | None) -> str:
+    """Take a declared call's two largest matrices for its factors, and the rest for scales."""
+    matrices = [
+        spec
+        for spec in operands
+        if spec.ndim > 1 and (is_inexact(spec) or spec.dtype in _QUANTIZED)
+    ]
+    largest = sorted(matrices, key=lambda spec: spec.size)[-2:]
+    factors = largest if len(largest) == 2 else filter(is_inexact, operands)
+    dtype = widest(spec.dtype for spec in factors)
+    if dtype != "float32" or device is None:
+        return dtype
+    return "bfloat16" if device.platform == "tpu" else "tf32"
 
 
 def uncounted(name: str, operands: tuple[Spec, ...]) -> Operation:

@@ -20,7 +20,7 @@ from pytest_flops.engines.jax import compat, rules
 from pytest_flops.engines.jax.analysis import collectives
 from pytest_flops.engines.jax.analysis.charges import Charge, repeated
 from pytest_flops.engines.jax.analysis.explicit_sharding import Placement
-from pytest_flops.engines.jax.analysis.hlo import Step
+from pytest_flops.engines.jax.analysis.hlo import HloStep
 from pytest_flops.engines.jax.analysis.layouts import Layout
 from pytest_flops.engines.jax.analysis.operations import exchange
 from pytest_flops.engines.jax.analysis.program import Instruction, Program, Value
@@ -32,7 +32,7 @@ _PLACE = "place"
 _NUMBER = re.compile(rf"{labels.PREFIX}{_PLACE}=([0-9]+)")
 _CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 _PRODUCTS = ("dot", "convolution")
-# What the partitioner adds around an operation, to move its operands and results.
+# The partitioner adds these around an operation, only to move its operands and results.
 _MOVES = ("copy", "dynamic-slice", "slice", "reshape", "pad", "constant", "parameter", "tuple")
 
 
@@ -61,10 +61,10 @@ class Partitioned:
 
     def __init__(self) -> None:
         self._numbers = itertools.count(_IGNORED + 1)
-        self._steps: dict[int | None, list[Step]] = {}
+        self._steps: dict[int | None, list[HloStep]] = {}
         self._devices = 1
         # XLA computes equal equations once, under the number of one of them.
-        self._by_signature: dict[tuple[object, ...], list[Step]] = {}
+        self._by_signature: dict[tuple[object, ...], list[HloStep]] = {}
 
     def numbered(self, jaxpr: Jaxpr) -> Jaxpr:
         return compat.with_equations(jaxpr, list(map(self._numbered, compat.opened(jaxpr).eqns)))
@@ -77,7 +77,7 @@ class Partitioned:
                 return eqn  # This is a call, which a program inlines.
         return labels.relabelled(eqn, {_PLACE: next(self._numbers)})
 
-    def read(self, steps: Iterable[Step], program: Program, devices: int) -> None:
+    def read(self, steps: Iterable[HloStep], program: Program, devices: int) -> None:
         """Take in what XLA made of the numbered jaxpr behind `program`."""
         self._devices, found = devices, defaultdict(list)
         for step in steps:
@@ -106,21 +106,22 @@ class Partitioned:
         for instruction in program.walk():
             shrink(instruction.results)
             shrink(value for body in instruction.programs for value in body.inputs)
-            if call := instruction.position.declaration:  # It is split like its finest array.
+            # A declared call is taken to be split over as many devices as any of its arrays.
+            if call := instruction.position.declaration:
                 shares = filter(None, map(share_of, instruction.operands))
                 call.devices = max([call.devices, *(int(1 / share) for share in shares)])
 
-    def _own(self, eqn: JaxprEqn) -> list[Step]:
+    def _own(self, eqn: JaxprEqn) -> list[HloStep]:
         number = labels.label_of(eqn, _PLACE)
         return [] if number is None else self._steps.get(number, [])
 
-    def _steps_of(self, eqn: JaxprEqn) -> list[Step]:
+    def _steps_of(self, eqn: JaxprEqn) -> list[HloStep]:
         return self._own(eqn) or self._by_signature.get(_signature(eqn), [])
 
     def placement_of(
         self, eqn: JaxprEqn, operands: Sequence[Layout], results: Sequence[Layout]
     ) -> Placement:
-        """Without collectives, which `exchanges` gives."""
+        """Return how many devices share an equation's work. `exchanges` gives its collectives."""
         steps = [step for step in self._steps_of(eqn) if not step.collective(self._devices)]
         whole = local = 0
         if products := [step for step in steps if step.opcode in _PRODUCTS]:
@@ -183,7 +184,7 @@ class Partitioned:
             found += itertools.chain.from_iterable(runs)
         return found
 
-    def _collectives(self, steps: Iterable[Step]) -> Iterator[Collective]:
+    def _collectives(self, steps: Iterable[HloStep]) -> Iterator[Collective]:
         return filter(None, (step.collective(self._devices) for step in steps))
 
 
@@ -192,7 +193,7 @@ def _trips(instruction: Instruction) -> list[int]:
     return [times // bodies.shards for _, times in bodies.runs] if bodies else []
 
 
-def _number_of(step: Step, is_inherited: bool) -> int | None:
+def _number_of(step: HloStep, is_inherited: bool) -> int | None:
     """A collective without a number of its own belongs to what made its operand."""
     while not (numbers := _NUMBER.findall(step.source)) and is_inherited and step.operands:
         step = step.operands[0]
@@ -203,8 +204,8 @@ def _signature(eqn: JaxprEqn) -> tuple[object, ...]:
     return eqn.primitive, *(var.aval for var in (*eqn.invars, *eqn.outvars))
 
 
-def _local_size(steps: Sequence[Step], array: Layout) -> int:
-    """The elements of the last result that can be a part of this array, or 0."""
+def _local_size(steps: Sequence[HloStep], array: Layout) -> int:
+    """Return the size of the last result among the steps that can be a shard of an array, or 0."""
     whole = array.spec.shape
     for step in reversed(steps):
         for shape in step.results:
@@ -214,7 +215,7 @@ def _local_size(steps: Sequence[Step], array: Layout) -> int:
 
 
 def _multiplications(eqn: JaxprEqn, operands: Sequence[Layout], results: Sequence[Layout]) -> int:
-    """As `Step.multiplications` counts them, or 0 for another kind of equation."""
+    """Count a whole product's multiplications as XLA's are counted. Other equations have 0."""
     if eqn.primitive.name == "dot_general":
         (summed, _), _ = eqn.params["dimension_numbers"]
         return results[0].spec.size * int(math.prod(operands[0].spec.shape[d] for d in summed))

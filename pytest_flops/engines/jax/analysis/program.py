@@ -21,7 +21,7 @@ from pytest_flops.engines.jax.analysis.scopes import ALIAS, Position, Purpose, S
 from pytest_flops.engines.jax.rules.labels import label_of
 from pytest_flops.model.operation import Phase, Work
 
-# Their results are their operands under another name or type.
+# These primitives return their operands under another name or type.
 IDENTITIES = frozenset(
     """
     name stop_gradient reduce_precision optimization_barrier sharding_constraint layout_constraint
@@ -58,7 +58,7 @@ class Program(NamedTuple):
     outputs: list[Value]
 
     def walk(self) -> Iterator[Instruction]:
-        """Each instruction, followed by those in its bodies."""
+        """Yield each instruction, followed by those in its bodies."""
         for instruction in self.instructions:
             yield instruction
             for body in instruction.programs:
@@ -73,9 +73,9 @@ class Instruction:
     position: Position
     operands: list[Value]
     results: list[Value]
-    work: Work | None  # None without a rule
+    work: Work | None  # The work is None if no rule covers the equation.
     bodies: rules.Bodies | None = None
-    programs: Sequence[Program] = ()  # one for each of `bodies.runs`
+    programs: Sequence[Program] = ()  # Each of `bodies.runs` has a program.
     is_identity: bool = False  # The results lie in the operands' memory, and nothing runs.
 
     @property
@@ -104,11 +104,11 @@ class Inliner:
         return Program(inputs, instructions, outputs)
 
     def constants(self) -> list[tuple[Any, Value]]:
-        """The arrays that the jaxprs close over, each with its value."""
+        """Return the arrays that the jaxprs close over, each with its value."""
         return list(self._constants.values())
 
     def constant(self, const: object) -> Value | None:
-        """The value of an array that a jaxpr closes over, if one does."""
+        """Return the value of an array that a jaxpr closes over, or None if no jaxpr does."""
         return self._constants[id(const)][1] if id(const) in self._constants else None
 
     def _inline(
@@ -122,7 +122,8 @@ class Inliner:
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, const in zip(jaxpr.constvars, [*consts, *jaxpr.constvars], strict=False):
             values[var] = self._constants.setdefault(id(const), (const, Value(var.aval)))[1]
-        if jaxpr not in self._equations:  # a shared layer's rules are asked once
+        # Equal layers share a jaxpr, so its rules are asked only once.
+        if jaxpr not in self._equations:
             self._equations[jaxpr] = [(eqn, rules.work_of(eqn)) for eqn in rules.equations(jaxpr)]
         for eqn, work in self._equations[jaxpr]:
             here, _ = self._scopes.follow(outer, eqn)
@@ -216,7 +217,7 @@ def _is_identity(eqn: JaxprEqn, here: Position) -> bool:
 
 
 def _origins(instruction: Instruction, body: Jaxpr) -> Sequence[Value]:
-    """The operands that a body's inputs stand for, or none if that is unknown."""
+    """Return the operands that a body's inputs stand for, or none if that is unknown."""
     eqn, operands = instruction.eqn, instruction.operands
     if eqn.primitive.name == "while":
         tests, steps = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]

@@ -1,4 +1,8 @@
-"""Named scopes that carry our own knowledge through a trace and all its transforms."""
+"""The named scopes with which a count marks equations, such as those of one module's call.
+
+JAX keeps an equation's scopes through `grad`, `vmap` and all other transforms, so the marks can be
+read off the final jaxpr.
+"""
 
 from __future__ import annotations
 
@@ -26,22 +30,23 @@ from pytest_flops.model.tree import join_path
 BACKWARD = f"{PREFIX}backward"
 SETUP = f"{PREFIX}setup"
 LOSS = f"{PREFIX}loss"
-SEED = f"{PREFIX}seed"  # makes the gradients of the outputs
-MARKER = f"{PREFIX}marker"  # only shows that a module was called
-DIFFERENTIATED = f"{PREFIX}differentiated"  # reads what the model's own code differentiates
-# Labels inside a declared call's stand-in.
+SEED = f"{PREFIX}seed"  # Its equations make the gradients of the outputs.
+MARKER = f"{PREFIX}marker"  # Its equation only shows that a module was called.
+# Its equations read the arrays that the model's own code differentiates.
+DIFFERENTIATED = f"{PREFIX}differentiated"
+# These label the equations inside a declared call's stand-in. `tracing.stand_ins` explains them.
 CARRIER, SAVED, ALIAS = "carrier", "saved", "alias"
 
 _RECOMPUTE = "rematted_computation"
-# Scopes that libraries open for the profiler: ours, remat's, einsum's and Equinox's.
+# These scopes name no module. They are ours, or `remat`, `einsum` or Equinox opened them.
 _NOT_A_PATH = re.compile(rf"^{PREFIX}|^checkpoint$|^{_RECOMPUTE}$|->|[,=]|^eqx\.|^equinox\.|^$")
 
 
 class Purpose(enum.Enum):
-    """Why an equation is in the jaxpr. Only the model's are operations of the count."""
+    """The reason that an equation is in the jaxpr. Only the model's own equations are charged."""
 
     MODEL = enum.auto()
-    LOSS = enum.auto()  # it takes memory, like the next
+    LOSS = enum.auto()  # The equations of the loss and of the seeds take memory.
     SEED = enum.auto()
     DIFFERENTIATED = enum.auto()
     MARKER = enum.auto()
@@ -61,12 +66,14 @@ _PURPOSES = {
 class Call:
     """One call of a module, as Python made it."""
 
-    paths: tuple[str, ...]  # several if siblings were stacked, and share the work evenly
+    # There are several paths if sibling modules were stacked, and share the work evenly.
+    paths: tuple[str, ...]
     kind: str
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...] = ()
-    is_counted: bool = True  # not a getter, or a lifted transform around the real call
-    is_relative: bool = False  # to the named scopes around it
+    # This is false for a getter, and for a lifted transform around the real call.
+    is_counted: bool = True
+    is_relative: bool = False  # The paths continue those of the named scopes around the call.
 
 
 @dataclass(eq=False)
@@ -77,7 +84,7 @@ class Declaration:
     cost: Cost
     operands: tuple[Spec, ...] = ()
     results: tuple[Spec, ...] = ()
-    devices: int = 1  # that explicit sharding spreads its results over
+    devices: int = 1  # Sharding spreads the call over this many devices.
 
     def describe(self, operands: Sequence[Array], results: Sequence[Array]) -> None:
         self.operands, self.results = tuple(map(describe, operands)), tuple(map(describe, results))
@@ -86,27 +93,32 @@ class Declaration:
 
 
 class Renaming(NamedTuple):
-    """A call of a shared layer, whose jaxpr has the scopes of another layer: theirs -> its own."""
+    """A call of a shared layer, whose jaxpr has the scopes of the first equal layer.
+
+    `names` maps the names of those scopes to this layer's own.
+    """
 
     names: Mapping[str, str]
 
 
 class Position(NamedTuple):
-    """Where an equation stands: what its scopes and the equations around it say."""
+    """What an equation's scopes, and the equations around it, say about it."""
 
     paths: tuple[str, ...] = ("",)
-    scopes: str = ""  # the path that a plain function's named scopes spell
+    scopes: str = ""  # This is the path that a plain function's named scopes spell.
     is_in_module: bool = False
     phase: Phase = Phase.FORWARD
     purpose: Purpose = Purpose.MODEL
     is_differentiated: bool = False
     is_transposed: bool = False
     declaration: Declaration | None = None
-    entered: tuple[int, ...] = ()  # a gradient's name stack can repeat a scope
+    # These are the ids of the scopes in that path, which a gradient's name stack can repeat.
+    entered: tuple[int, ...] = ()
     renaming: Mapping[str, str] = {}
-    loops: tuple[str, ...] = ()  # for each `while` around it, the path that gave its trips
-    axes: tuple[tuple[Hashable, int], ...] = ()  # the sizes of the named axes
-    shards: int = 1  # the devices that `shard_map` or `pmap` runs it on
+    # Each `while` around the equation has the path that gave its trips.
+    loops: tuple[str, ...] = ()
+    axes: tuple[tuple[Hashable, int], ...] = ()  # These are the sizes of the named axes.
+    shards: int = 1  # `shard_map` or `pmap` runs the equation on this many devices.
     is_in_kernel: bool = False
 
 
@@ -122,13 +134,17 @@ class Scopes:
     """Gives each call a scope of its own while tracing, and reads name stacks afterwards."""
 
     def __init__(self, are_paths: bool, is_step: bool) -> None:
-        """In a step, the gradient that the function itself takes is the backward pass."""
+        """`are_paths` says that the user's named scopes become rows of the report.
+
+        `is_step` says that the gradient which the function itself takes is the backward pass.
+        """
         self._are_paths = are_paths
         self._is_step = is_step
-        self.path = ""  # of the module that is being traced
+        self.path = ""  # This is the path of the module that is being traced.
         self._meanings: dict[str, Call | Declaration | Renaming] = {}
         self._known: dict[tuple[int, ...], tuple[Position, tuple[Opening, ...]]] = {}
-        self._kept: list[object] = []  # so that the ids in `_known` hold
+        # `_known` is keyed by ids, which stay unique only while their objects are alive.
+        self._kept: list[object] = []
 
     def name_for(self, meaning: Call | Declaration | Renaming) -> str:
         name = f"{PREFIX}{len(self._meanings)}"
@@ -146,7 +162,7 @@ class Scopes:
             self.path = outer
 
     def is_ours(self, name: str) -> bool:
-        """Whether a scope stands for one call, and so has another name in an equal layer."""
+        """Return whether a scope stands for one call, and so has another name in an equal layer."""
         return name in self._meanings
 
     def is_in_declaration(self) -> bool:
@@ -200,7 +216,8 @@ class Scopes:
             return here._replace(is_transposed=True)
         if transform != "jvp":
             return here
-        # A transpose that is not of a derivative is a model's own linear algebra.
+        # Only the transpose of a derivative is a backward pass. Any other is the model's own linear
+        # algebra.
         turns = self._is_step and here.is_transposed and here.phase is Phase.FORWARD
         return here._replace(is_differentiated=True, phase=Phase.BACKWARD if turns else here.phase)
 

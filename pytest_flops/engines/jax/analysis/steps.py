@@ -10,11 +10,13 @@ from pytest_flops.engines.jax.arrays import is_inexact
 from pytest_flops.model.operation import FREE, Phase
 from pytest_flops.model.tree import join_path
 
-OPTIMIZER = "optimizer"  # the name of its row
+OPTIMIZER = "optimizer"  # This is the name of the optimizer's row.
 
 
 def differentiated(program: Program) -> set[Value]:
-    """The values that a gradient is taken for, and those that they are casts or copies of."""
+    """Return the values that a gradient is taken for, and those that they are casts or
+    copies of.
+    """
     return sources_of(
         value
         for instruction in program.walk()
@@ -24,7 +26,7 @@ def differentiated(program: Program) -> set[Value]:
 
 
 def sources_of(values: Iterable[Value]) -> set[Value]:
-    """These values, and those that they are casts or copies of."""
+    """Return these values, and those that they are casts or copies of."""
     pending = list(values)
     found: set[Value] = set()
     while pending:
@@ -47,22 +49,23 @@ def _sources(value: Value) -> Iterable[Value]:
 
 
 def has_gradient_flow(program: Program) -> bool:
-    """Whether the backward pass makes any use of the outputs' gradients."""
+    """Return whether the backward pass makes any use of the outputs' gradients."""
     seeds: set[Value] = set()
     for instruction in program.instructions:
         if instruction.position.purpose is Purpose.SEED:
             seeds.update(instruction.results)
         elif not seeds.isdisjoint(instruction.operands):
             return True
-    return any(program.outputs.count(seed) > 1 for seed in seeds)  # it is a gradient itself
+    # A seed that is returned twice is itself the gradient of an input.
+    return any(program.outputs.count(seed) > 1 for seed in seeds)
 
 
 def assign_optimizer(
     program: Program, weights: Collection[Value], state: Collection[Value]
 ) -> None:
-    """Give the optimizer what follows from gradients or its `state`, outside the model's passes.
+    """Move to the optimizer's row all work on gradients or on `state` outside the model's passes.
 
-    Work on the `weights` alone, such as their decay, is its too once there are gradients.
+    Work on the `weights` alone, such as their decay, moves there too once there are gradients.
     """
     _Updates(weights, state).assign(program)
 

@@ -11,7 +11,7 @@ from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.trace import Block, Event, Free, Trace
 
 
-class Storage:
+class ValueBlocks:
     """Gives each value a block of a trace. A block lives until it was last used."""
 
     def __init__(self, trace: Trace) -> None:

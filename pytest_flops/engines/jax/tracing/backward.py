@@ -17,19 +17,21 @@ from pytest_flops.engines.shared.patching import Patches
 
 
 class Differentiated(NamedTuple):
-    """Both passes, over the trace's inputs."""
+    """A jaxpr of both passes, which takes the same inputs as the traced call."""
 
-    jaxpr: (
-        Jaxpr  # returns the residuals, the outputs, their gradients, and then the inputs' gradients
-    )
+    # The jaxpr returns the residuals, the outputs, their gradients, and the inputs' gradients.
+    jaxpr: Jaxpr
     consts: list[object]
-    gradients: int  # how many of the latter there are
-    other_results: list[jax.core.AbstractValue]  # of the call, which the gradient has no use for
-    residuals: int  # how many more outputs come first: what JAX keeps for the backward pass
+    gradients: int  # This many of the jaxpr's last outputs are the inputs' gradients.
+    # The call also returns these, but the gradient does not need them.
+    other_results: list[jax.core.AbstractValue]
+    residuals: int  # This many of its first outputs are what JAX keeps for the backward pass.
 
 
 def differentiate(traced: TracedCall, forward: Jaxpr) -> Differentiated:
-    """`forward` is the part of the trace that computes the outputs to differentiate."""
+    """Add the backward pass to `forward`, the part of the call that computes the differentiated
+    outputs.
+    """
     __tracebackhide__ = True
     read = {id(var) for eqn in forward.eqns for var in eqn.invars}
     targets = set(map(id, forward.outvars))

@@ -31,11 +31,8 @@ _OPTIONS: dict[str, str | bool | int] = {
     "xla_dump_hlo_as_url": False,
     "xla_dump_disable_metadata": False,
     "xla_disable_all_hlo_passes": False,
+    "xla_disable_hlo_passes": "constant_folding",  # It runs later, and can take minutes.
 }
-
-
-class PartitionError(FlopsError):
-    """XLA could not partition the model."""
 
 
 def partitioned_text(
@@ -86,7 +83,7 @@ def partitioned_text(
             failure = error  # Compiling always fails in the end, so only the dump tells success.
         if dumps := sorted(Path(folder).glob(f"*after_{_PASS}*.txt")):
             return dumps[-1].read_text(encoding="utf-8")
-    raise PartitionError(
+    raise FlopsError(
         f"XLA could not partition the model for {mesh.size} devices: {failure}\nIf that names a "
         "kernel or a primitive, declare its cost with register_cost. Explicit sharding and "
         "shard_map need no partitioning."

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 
 from pytest_flops.engines.jax.analysis.layouts import layout_of
 from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
-from pytest_flops.engines.jax.analysis.storage import Storage
+from pytest_flops.engines.jax.analysis.storage import ValueBlocks
 from pytest_flops.engines.jax.arrays import Array, is_inexact
 from pytest_flops.engines.jax.tracing.forward import TracedCall
 from pytest_flops.engines.jax.tracing.protocol import Role, Weight
@@ -25,7 +25,7 @@ from pytest_flops.model.tree import Node, Tree, join_path
 class ExistingArrays:
     """Gives each existing array a block of memory, and afterwards gives the weights to modules."""
 
-    def __init__(self, traced: TracedCall, trace: Trace, storage: Storage) -> None:
+    def __init__(self, traced: TracedCall, trace: Trace, storage: ValueBlocks) -> None:
         self._traced = traced
         self._trace = trace
         self._storage = storage
@@ -54,7 +54,10 @@ class ExistingArrays:
         return self._blocks[weight.key]
 
     def hold_weights(self, trained: Collection[Hashable] | None) -> None:
-        """`trained` are the identities of what the model itself differentiates, if it does."""
+        """Give each weight to its module.
+
+        `trained` has the weights that the model itself differentiates, or is None if it does not.
+        """
         for weight in self._traced.weights:
             if weight.role is Role.OPTIMIZER_STATE:
                 continue
@@ -87,7 +90,7 @@ def donors_of(program: Program, donated: Collection[Value]) -> dict[Value, Value
 
 
 def sharding_of(array: Array | None) -> Sharding | None:
-    """As the user gave it. The type of a traced array shows only explicit axes."""
+    """Return the sharding that the user gave an array. A traced type shows only explicit axes."""
     sharding = None if isinstance(array, Tracer) else getattr(array, "sharding", None)
     return sharding if isinstance(sharding, Sharding) else None
 

@@ -20,7 +20,7 @@ from pytest_flops.engines.jax.analysis import (
     hlo,
     steps,
 )
-from pytest_flops.engines.jax.analysis.buffers import Result, assign_buffers
+from pytest_flops.engines.jax.analysis.buffers import ProgramResult, assign_buffers
 from pytest_flops.engines.jax.analysis.charges import Charge, Walker
 from pytest_flops.engines.jax.analysis.dataflow import Writer
 from pytest_flops.engines.jax.analysis.explicit_sharding import placement_of
@@ -29,7 +29,7 @@ from pytest_flops.engines.jax.analysis.operations import Operations
 from pytest_flops.engines.jax.analysis.partitioned import Partitioned
 from pytest_flops.engines.jax.analysis.program import Inliner, Program, Value
 from pytest_flops.engines.jax.analysis.scopes import Scopes
-from pytest_flops.engines.jax.analysis.storage import Storage
+from pytest_flops.engines.jax.analysis.storage import ValueBlocks
 from pytest_flops.engines.jax.tracing import compilation, holdings, sharing
 from pytest_flops.engines.jax.tracing.backward import differentiate
 from pytest_flops.engines.jax.tracing.forward import TracedCall
@@ -66,10 +66,10 @@ class _Passes:
         self._shardings: list[Sharding | None] = []  # These are the inputs' shardings.
         self._records = Operations(placement_of, tree.device)
         self._trace = Trace(tree)
-        self._storage = Storage(self._trace)
+        self._storage = ValueBlocks(self._trace)
         self._existing = holdings.ExistingArrays(traced, self._trace, self._storage)
         self._updates: dict[Block, Block] = {}
-        self._results: list[Result] = []
+        self._results: list[ProgramResult] = []
 
     def count(self, takes_gradient: bool) -> None:
         __tracebackhide__ = True
@@ -242,4 +242,4 @@ class _Passes:
         for value in dict.fromkeys(program.outputs):
             if value in storage.blocks and (self._tree.device or value in inliner.step_results):
                 donor = storage.blocks[donors[value]] if value in donors else None
-                self._results.append(Result(storage.blocks[value], donor))
+                self._results.append(ProgramResult(storage.blocks[value], donor))

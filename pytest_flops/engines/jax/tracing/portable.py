@@ -28,7 +28,6 @@ _stand_in.def_abstract_eval(lambda *operands, run, results: results)
 mlir.register_lowering(
     _stand_in, mlir.lower_fun(lambda *operands, run, results: run(results, operands))
 )
-_Run = Callable[[Sequence[ShapedArray], Sequence[jax.Array]], Sequence[jax.Array]]
 
 
 def end_of_compilation() -> jax.Array:
@@ -43,14 +42,15 @@ def without_kernels(jaxpr: Jaxpr, is_batched: bool = False) -> Jaxpr:
 
 
 def _portable(eqn: JaxprEqn, is_batched: bool) -> JaxprEqn:
-    name, run = eqn.primitive.name, None
+    name = eqn.primitive.name
+    run: Callable[..., Sequence[jax.Array]]
     if name == "custom_partitioning":  # Its rule would ask for the kernel and for real devices.
         run = functools.partial(_inlined, without_kernels(eqn.params["call"], is_batched=True))
     elif name.startswith(_BATCHED):
         run = _batched
     elif name in (*_KERNELS, "ffi_call") or rules.is_callback(eqn) or _lacks_lowering(eqn):
         run = _batched if is_batched else _opaque
-    if run is None:
+    else:
         return partitioned.with_bodies(
             eqn, functools.partial(without_kernels, is_batched=is_batched)
         )
@@ -92,6 +92,7 @@ def _batched(results: Sequence[ShapedArray], operands: Sequence[jax.Array]) -> l
                 others = [dim for dim in range(source.ndim) if dim not in kept]
                 with partitioned.ignored():
                     array = source.transpose(*kept, *others).sum(range(len(kept), source.ndim))
+                floats = [*(other for other in floats if other is not source), source]
                 break
         made.append((array + total).astype(result.dtype))
     return made

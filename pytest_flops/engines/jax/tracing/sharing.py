@@ -20,13 +20,13 @@ from pytest_flops.engines.jax import compat
 from pytest_flops.engines.jax.analysis.scopes import Renaming, Scopes
 from pytest_flops.engines.jax.arrays import is_inexact
 
-# Fewer equations are differentiated sooner than a jit is.
+# JAX differentiates fewer equations than this faster than it differentiates a `jit`.
 FEWEST_EQUATIONS = 8
-# Their derivatives are Python functions, which cannot be compared.
+# The derivatives of these primitives are Python functions, which cannot be compared.
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Consecutive equations that have their first `depth` scopes in common."""
 
     span: range
@@ -34,7 +34,9 @@ class _Run(NamedTuple):
 
 
 class _Form(NamedTuple):
-    """A run as a function: a number that equal runs share, and what differs between them."""
+    """A run of equations seen as a function. Equal runs share the number, and differ in
+    the rest.
+    """
 
     number: int
     inputs: list[Var]
@@ -43,7 +45,7 @@ class _Form(NamedTuple):
 
 
 def with_shared_layers(jaxpr: Jaxpr, needs_gradient: Sequence[bool], scopes: Scopes) -> Jaxpr:
-    """A jaxpr that gives the same figures, for every module."""
+    """Return a jaxpr in which equal layers call one `jit`. No module's figures change by that."""
     return _Sharing(jaxpr, needs_gradient, scopes).result()
 
 
@@ -69,8 +71,9 @@ class _Sharing:
         self._first_calls: dict[int, tuple[JaxprEqn, list[str]]] = {}
 
     def result(self) -> Jaxpr:
-        calls: dict[int, tuple[JaxprEqn, int]] = {}  # by the start of the run, with its end
-        pending = [_Run(range(len(self._eqns)), 0)]
+        # The start of each replaced run has its call and its end.
+        calls: dict[int, tuple[JaxprEqn, int]] = {}
+        pending = [_Stretch(range(len(self._eqns)), 0)]
         while pending:
             parts = [part for run in pending for part in self._scopes_in(run)]
             runs = [run for part in parts for run in self._pieces(part)]
@@ -88,7 +91,7 @@ class _Sharing:
             eqns.append(eqn)
         return self._jaxpr.replace(eqns=eqns) if calls else self._jaxpr
 
-    def _scopes_in(self, run: _Run) -> Iterator[_Run]:
+    def _scopes_in(self, run: _Stretch) -> Iterator[_Stretch]:
         def scope_of(index: int) -> int | None:
             stack = compat.stack_of(self._eqns[index])
             return id(stack[run.depth]) if len(stack) > run.depth else None
@@ -96,17 +99,17 @@ class _Sharing:
         for scope, group in itertools.groupby(run.span, scope_of):
             indices = list(group)
             if scope is not None:
-                yield _Run(range(indices[0], indices[-1] + 1), run.depth + 1)
+                yield _Stretch(range(indices[0], indices[-1] + 1), run.depth + 1)
 
-    def _pieces(self, run: _Run) -> Iterator[_Run]:
-        """The parts between the equations that must stay where they are."""
+    def _pieces(self, run: _Stretch) -> Iterator[_Stretch]:
+        """Yield the parts of a run between the equations that must stay where they are."""
         pending = [run.span]
         while pending:
             if len(span := pending.pop()) < FEWEST_EQUATIONS:
                 continue
             cuts = [index for index in span if self._must_stay(self._eqns[index], span)]
             if not cuts:
-                yield _Run(span, run.depth)
+                yield _Stretch(span, run.depth)
                 continue
             edges = itertools.pairwise([span.start - 1, *cuts, span.stop])
             pending += [range(start + 1, stop) for start, stop in edges]
@@ -124,19 +127,19 @@ class _Sharing:
             for var in eqn.invars
         )
 
-    def _form(self, run: _Run) -> _Form:
+    def _form(self, run: _Stretch) -> _Form:
         eqns = self._eqns[run.span.start : run.span.stop]
         made = (var for eqn in eqns for var in eqn.outvars)
         outputs = [var for var in made if self._last_read.get(var, -1) >= run.span.stop]
         return self._forms.of(eqns, [], outputs, run.depth)
 
-    def _call(self, run: _Run, form: _Form) -> JaxprEqn | None:
+    def _call(self, run: _Stretch, form: _Form) -> JaxprEqn | None:
         first = self._eqns[run.span.start]
         if form.number not in self._first_calls:
             self._first_calls[form.number] = self._jitted(run, form), form.scope_names
         call, names = self._first_calls[form.number]
         if (len(call.invars), len(call.outvars)) != (len(form.inputs), len(form.outputs)):
-            return None  # JAX has simplified the call
+            return None  # JAX has simplified the call, so it no longer fits the run.
         renaming = self._scopes.name_for(Renaming(dict(zip(names, form.scope_names, strict=True))))
         stack = (*compat.stack_of(first)[: run.depth], compat.scope_entry(renaming))
         source = compat.with_stack(first, stack).source_info
@@ -145,7 +148,7 @@ class _Sharing:
         )
         return eqn
 
-    def _jitted(self, run: _Run, form: _Form) -> JaxprEqn:
+    def _jitted(self, run: _Stretch, form: _Form) -> JaxprEqn:
         eqns = self._eqns[run.span.start : run.span.stop]
         inner = [compat.with_stack(eqn, compat.stack_of(eqn)[run.depth :]) for eqn in eqns]
         body = compat.new_jaxpr(self._jaxpr, form.inputs, form.outputs, inner)
@@ -212,7 +215,7 @@ class _Forms:
     def _whole(self, closed: ClosedJaxpr | Jaxpr) -> _Form:
         jaxpr = compat.opened(closed)
         form = self.of(jaxpr.eqns, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, 0)
-        # Rules know kernels and samplers by their source.
+        # Rules know kernels and samplers by their source, so that must be equal too.
         origin = compat.function_name(jaxpr), compat.source_file(jaxpr)
         key = form.number, origin, *map(id, compat.consts_of(closed))
         return form._replace(number=self._numbers.setdefault(key, len(self._numbers)))
