@@ -48,8 +48,11 @@ def causes(difference: Difference, tree: Tree, grown: Collection[str]) -> list[C
 
 def is_inexcusable(difference: Difference, tree: Tree) -> bool:
     """Tell whether the count shows a regression that no upgrade, routing or cast brings about."""
-    rules = _lost_checkpointing, _lost_offloading, _lost_donation, _lost_fusion, _slowdowns
-    return any(cause for rule in rules for cause in rule(difference, tree))
+    rules = [_lost_checkpointing, _lost_offloading, _lost_donation, _lost_fusion]
+    if difference.before.routing == difference.after.routing:  # Routing changes sizes by itself.
+        rules.append(_slowdowns)
+    found = (cause for rule in rules for cause in rule(difference, tree))
+    return any(cause.quantity != "seconds.launches" for cause in found)
 
 
 def _first_grown(difference: Difference, *names: str) -> str | None:

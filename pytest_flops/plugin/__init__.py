@@ -55,20 +55,42 @@ def flops(request: pytest.FixtureRequest) -> Counter:
 
 
 @pytest.fixture
-def fake_mesh() -> Iterator[Callable[..., object]]:
+def _flops_fakes() -> Iterator[contextlib.ExitStack]:
+    """A test's fake devices and meshes share this, so that they end in the reverse order."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def fake_mesh(_flops_fakes: contextlib.ExitStack) -> Callable[..., object]:
     """Make a PyTorch DeviceMesh of fake ranks, which is torn down after the test.
 
     Call it as `fake_mesh(8)`, or with named dimensions as `fake_mesh(dp=4, tp=2)`.
     """
     from pytest_flops.api import mesh
 
-    with contextlib.ExitStack() as stack:
+    return _entering(_flops_fakes, mesh.fake_mesh)
 
-        def make(*sizes: int, **named_sizes: int) -> object:
-            __tracebackhide__ = True
-            return stack.enter_context(mesh.fake_mesh(*sizes, **named_sizes))
 
-        yield make
+@pytest.fixture
+def fake_device(_flops_fakes: contextlib.ExitStack) -> Callable[..., object]:
+    """Let the rest of the test see an accelerator that is not there, and count for it.
+
+    Call it as `fake_device("h100")`, or as `fake_device("h100", stand_ins=["flash_attn"])`.
+    """
+    from pytest_flops.api.fake_device import fake_device as block
+
+    return _entering(_flops_fakes, block)
+
+
+def _entering(
+    stack: contextlib.ExitStack, block: Callable[..., contextlib.AbstractContextManager[object]]
+) -> Callable[..., object]:
+    def enter(*args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        return stack.enter_context(block(*args, **kwargs))
+
+    return enter
 
 
 _FIXTURE_FUNCTION = flops.__wrapped__  # type: ignore[attr-defined]

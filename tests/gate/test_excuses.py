@@ -54,6 +54,13 @@ def test_other_libraries_are_named_even_if_nothing_moved():
     assert not verdict.fails_when_strict
 
 
+@pytest.mark.parametrize(("part", "fails"), [("slowdowns.alignment", True), ("launches", False)])
+def test_an_upgrade_may_add_kernels_but_no_unaligned_size(part, fails):
+    before = tree_of({"a": 100}, sets={"a": {"seconds.launches": 100}}, **H100, **OLD)
+    after = tree_of({"a": 100}, sets={"a": {"seconds.launches": 120, part: 20}}, **H100, **NEW)
+    assert compared(before, after).fails == fails
+
+
 def test_no_excuse_holds_beside_lost_checkpointing():
     before = tree_of({"a": 100}, redoes={"a": 100}, saves={"a": 1000}, **OLD)
     verdict = compared(before, tree_of({"a": 100}, saves={"a": 1100}, **NEW))
