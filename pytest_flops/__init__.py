@@ -8,6 +8,7 @@ import typing
 
 if typing.TYPE_CHECKING:
     from pytest_flops.api.counting import count
+    from pytest_flops.api.fake_device import fake_device
     from pytest_flops.api.mesh import fake_mesh
     from pytest_flops.api.report import Report
     from pytest_flops.common.errors import FlopsError, UncountedWarning
@@ -24,6 +25,7 @@ __all__ = [
     "Report",
     "UncountedWarning",
     "count",
+    "fake_device",
     "fake_mesh",
     "register_cost",
     "spec",
@@ -37,6 +39,7 @@ _HOMES = {
     "Report": "api.report",
     "UncountedWarning": "common.errors",
     "count": "api.counting",
+    "fake_device": "api.fake_device",
     "fake_mesh": "api.mesh",
     "register_cost": "costs.registry",
     "spec": "model.spec",

@@ -13,7 +13,8 @@ from tests import fake_engine
 
 def test_the_public_names():
     classes = ["Cost", "Device", "FlopsError", "Report", "UncountedWarning"]
-    assert pytest_flops.__all__ == [*classes, "count", "fake_mesh", "register_cost", "spec"]
+    functions = ["count", "fake_device", "fake_mesh", "register_cost", "spec"]
+    assert pytest_flops.__all__ == [*classes, *functions]
 
 
 @pytest.mark.parametrize(

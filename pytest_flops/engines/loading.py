@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Iterable
 
 from packaging.version import Version
 
 from pytest_flops.common.errors import ArgumentError, FlopsError
+from pytest_flops.devices import Device
 from pytest_flops.engines.protocol import Engine, WatchingEngine
 from pytest_flops.engines.recognition import FRAMEWORK_OF_PACKAGE, framework_of, infer
 from pytest_flops.model.options import Options
@@ -62,10 +65,39 @@ def _torch(options: Options) -> WatchingEngine:
             f"{option}= is for JAX, and this is a PyTorch model. Leave it out. In PyTorch, "
             "requires_grad_(False) freezes weights."
         )
+    if (device := options.named_device) is not None and device.platform != "cuda":
+        raise ArgumentError(
+            f"This is a PyTorch model, and the {device.label} can be counted only for JAX. Name a "
+            "GPU, as in .using(device='h100'), or count for no device with .using(device='cpu')."
+        )
     require("torch")
     from pytest_flops.engines import torch
 
     return torch
+
+
+def fake_device(
+    framework: str, device: Device, count: int | None
+) -> contextlib.AbstractContextManager[None]:
+    """Return the block in which a framework that has been imported sees the device."""
+    try:
+        require(framework)
+    except FlopsError:  # The project may count only the other one. A count of this one says why.
+        return contextlib.nullcontext()
+    if framework == "jax":
+        from pytest_flops.engines import jax
+
+        return jax.fake_device(device, count)
+    from pytest_flops.engines.torch.cuda.fake_device import fake_gpu
+
+    return fake_gpu(device, count or 1) if device.platform == "cuda" else contextlib.nullcontext()
+
+
+def stand_ins(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    require("torch")
+    from pytest_flops.engines.torch.kernels import stand_ins as packages
+
+    return packages.stand_ins(names)
 
 
 def require(framework: str) -> None:

@@ -22,7 +22,6 @@ from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.declared.functions import DeclaredFunction
 from pytest_flops.engines.torch.distributed import interceptor as distributed
 from pytest_flops.engines.torch.intercept.backward import BackwardPasses
-from pytest_flops.engines.torch.intercept.checkpoint_policies import CheckpointPolicies
 from pytest_flops.engines.torch.intercept.composites import Composites
 from pytest_flops.engines.torch.intercept.mode import CountingMode
 from pytest_flops.engines.torch.intercept.modules import ModuleCalls
@@ -106,7 +105,6 @@ class Run:
             Readers(context, self.escapes).install(patches)
             LoggedNumbers(context).install(patches)
             composites.install(patches)
-            CheckpointPolicies(context.meters.activity).install(patches)
             BackwardPasses(context, self._leaves).install(patches)
             Optimizers(context).install(patches)
             ModuleCalls(context, declared, self.modules, self._model).install(patches)

@@ -11,6 +11,7 @@ from pytest_flops.common.errors import FlopsError
 from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.shared import patching
 from pytest_flops.engines.torch import activity, attempts, compat
+from pytest_flops.engines.torch.abstract.blank import is_blank
 from pytest_flops.engines.torch.module_tree import modules_in
 from pytest_flops.engines.torch.run import Run
 from pytest_flops.engines.torch.settings import USUAL, Settings
@@ -50,7 +51,10 @@ def watch(model: object, options: Options) -> Iterator[Tree]:
 def _needs_stand_ins(roots: Iterable[torch.nn.Module], options: Options) -> bool:
     """Return whether a meta model must be made weightless, for FSDP or to sample its values."""
     modules = [module for root in roots for module in root.modules()]
-    if not any(weight.is_meta for one in modules for weight in compat.own_parameters(one)):
+    weights = [weight for one in modules for weight in compat.own_parameters(one)]
+    if any(is_blank(compat.local_shard(weight)) for weight in weights):  # `fake_device` made it.
+        return True
+    if not any(weight.is_meta for weight in weights):
         return False
     sharded = loaded_types("torch.distributed.fsdp:FSDPModule")
     return options.execute in ("never", "sample") or any(isinstance(m, sharded) for m in modules)

@@ -9,6 +9,7 @@ from typing import NoReturn
 import torch
 
 from pytest_flops.engines.torch import callers, compat
+from pytest_flops.engines.torch.abstract.blank import is_blank
 from pytest_flops.engines.torch.abstract.weightless import Weightless, weightless
 from pytest_flops.engines.torch.forms import Form
 from pytest_flops.engines.torch.memory.storages import Storages
@@ -102,4 +103,4 @@ class Values:
 
 
 def is_abstract(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta or isinstance(tensor, Weightless | compat.FakeTensor)
+    return tensor.is_meta or isinstance(tensor, Weightless | compat.FakeTensor) or is_blank(tensor)

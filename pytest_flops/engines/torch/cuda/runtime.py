@@ -1,180 +1,197 @@
-"""What `torch.cuda` answers the model under `.using(device="cuda")`: one idle A100."""
+"""What `torch.cuda` and its relatives answer about the emulated GPU, which is always idle."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import types
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import torch
 
+from pytest_flops.devices import Device
 from pytest_flops.engines.shared.patching import Patches
-from pytest_flops.engines.torch import callers
-from pytest_flops.engines.torch.activity import Activity
+from pytest_flops.engines.torch.cuda import attention_choice, gpu, streams
 
 _Function = Callable[..., object]
+_Answer = Callable[..., object]  # It is given the Gpu, and then the call's arguments.
 
-
-@dataclass(frozen=True)
-class _Properties:
-    """Kernels' launchers choose their block sizes by these."""
-
-    name: str = "NVIDIA A100 (emulated)"
-    major: int = 8
-    minor: int = 0
-    total_memory: int = 80 << 30
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_multiprocessor: int = 164 << 10
-    L2_cache_size: int = 40 << 20
-    warp_size: int = 32
-    max_threads_per_block: int = 1024
-    shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 163 << 10
-    clock_rate: int = 1_410_000  # kHz
-    memory_clock_rate: int = 1_593_000
-    memory_bus_width: int = 5120
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    pci_bus_id: int = 0
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-    gcnArchName: str = "NVIDIA A100 (emulated)"
-    uuid: str = "00000000-0000-0000-0000-000000000000"
-
-
-def _nothing(*args: object, **kwargs: object) -> None:
-    pass
-
-
-class _Event:
-    """Has always happened."""
-
-    __init__ = record = wait = synchronize = _nothing
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: object) -> float:
-        return 0.0
-
-
-class _Stream:
-    """Has always finished. It is a context manager, as the real one is."""
-
-    device = torch.device("cuda", 0)
-    cuda_stream = device_index = priority = 0
-    __init__ = __exit__ = wait_stream = wait_event = synchronize = _nothing
-
-    def __enter__(self) -> Self:
-        return self
-
-    def query(self) -> bool:
-        return True
-
-    def record_event(self, event: object = None) -> object:
-        return event or _Event()
-
-
-_A100 = _Properties()
-_ANSWERS: dict[str, object] = {
-    **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
-    **dict.fromkeys(("init", "synchronize", "set_device", "set_stream", "empty_cache")),
-    **dict.fromkeys(("reset_peak_memory_stats", "set_rng_state")),
-    **dict.fromkeys(("memory_allocated", "max_memory_allocated"), 0),
-    **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
-    **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
-    "current_device": 0,
-    "device_count": 1,
-    "is_current_stream_capturing": False,
-    "stream": contextlib.nullcontext(),
-    "get_device_name": _A100.name,
-    "get_device_capability": (_A100.major, _A100.minor),
-    "get_device_properties": _A100,
-    "mem_get_info": (_A100.total_memory, _A100.total_memory),
+# NVIDIA's CUDA programming guide gives these by compute capability: the threads and the KiB of
+# shared memory of one multiprocessor. The MiB of L2 cache are those of the GPUs in our table.
+_LIMITS = {
+    (8, 0): (2048, 164, 40),
+    (8, 6): (1536, 100, 6),
+    (8, 9): (1536, 100, 72),
+    (9, 0): (2048, 228, 50),
+    (10, 0): (2048, 228, 126),
+    (12, 0): (1536, 100, 96),
 }
-_ACCELERATOR_ANSWERS: dict[str, object] = {
-    **{name: _ANSWERS[name] for name in ("is_available", "device_count", "current_stream")},
-    "synchronize": None,
-    "current_accelerator": torch.device("cuda"),
-    "current_device_index": 0,
+
+
+def _properties(device: Device) -> object:
+    """The launchers of kernels choose their block sizes by these."""
+    threads, shared, cache = _LIMITS[device.capability]
+    bus_width = 5120
+    return types.SimpleNamespace(
+        name=device.kind,
+        gcnArchName=device.kind,
+        major=device.capability[0],
+        minor=device.capability[1],
+        total_memory=device.memory,
+        multi_processor_count=device.multiprocessors,
+        max_threads_per_multi_processor=threads,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_multiprocessor=shared << 10,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=(shared - 1) << 10,
+        L2_cache_size=cache << 20,
+        warp_size=32,
+        max_threads_per_block=1024,
+        clock_rate=1_410_000,
+        # The clock, in kHz, is such that the usual formula gives the device's bandwidth.
+        memory_clock_rate=device.bandwidth * 4 // bus_width // 1000,
+        memory_bus_width=bus_width,
+        uuid="00000000-0000-0000-0000-000000000000",
+        **dict.fromkeys(("is_integrated", "is_multi_gpu_board"), 0),
+        **dict.fromkeys(("pci_bus_id", "pci_device_id", "pci_domain_id"), 0),
+    )
+
+
+def _always(value: object, names: str) -> dict[str, _Answer]:
+    return dict.fromkeys(names.split(), lambda *args, **kwargs: value)
+
+
+def _about_gpu(answer: Callable[[gpu.Gpu], object]) -> _Answer:
+    return lambda emulated, *args, **kwargs: answer(emulated)
+
+
+def _can_use(kernel: str, emulated: gpu.Gpu, params: Any, debug: bool = False) -> bool:
+    operands = params.query, params.key, params.value, params.attn_mask
+    call = attention_choice.Attention(
+        *operands, params.dropout, params.is_causal, None, params.enable_gqa
+    )
+    return attention_choice.refusal(kernel, call, emulated.device.capability) is None
+
+
+_EITHER_API = {
+    **_always(True, "is_available"),
+    **_always(None, "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats"),
+    **_always(0, "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"),
+    **_always(streams.DEFAULT, "default_stream"),
+    "device_count": _about_gpu(lambda emulated: emulated.count),
+    "synchronize": _about_gpu(lambda emulated: emulated.synchronize()),
+    "current_stream": _about_gpu(lambda emulated: streams.current()),
+    "set_stream": lambda emulated, stream: streams.select(stream),
 }
-_NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
+_ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
+    torch.cuda: {
+        **_EITHER_API,
+        **_always(True, "is_initialized is_bf16_supported is_tf32_supported"),
+        **_always(None, "init set_device set_rng_state set_rng_state_all set_sync_debug_mode"),
+        **_always(None, "reset_max_memory_allocated set_per_process_memory_fraction"),
+        **_always(0, "current_device"),
+        **_always(False, "is_current_stream_capturing"),
+        "stream": lambda emulated, stream: streams.selected(stream),
+        "get_rng_state": _about_gpu(lambda emulated: torch.get_rng_state()),
+        "get_rng_state_all": _about_gpu(lambda emulated: [torch.get_rng_state()]),
+        "get_device_name": _about_gpu(lambda emulated: emulated.device.kind),
+        "get_device_capability": _about_gpu(lambda emulated: emulated.device.capability),
+        "get_device_properties": _about_gpu(lambda emulated: _properties(emulated.device)),
+        "mem_get_info": _about_gpu(lambda emulated: (emulated.device.memory,) * 2),
+    },
+    torch.accelerator: {
+        **_EITHER_API,
+        **_always(torch.device("cuda"), "current_accelerator"),
+        **_always(0, "current_device_index"),
+        **_always(None, "set_device_index"),
+    },
+    torch.backends.cuda: {
+        **_always(True, "is_built is_flash_attention_available"),
+        **{
+            f"can_use_{kernel}_attention": functools.partial(_can_use, kernel)
+            for kernel in ("flash", "efficient", "cudnn")
+        },
+    },
+    torch.backends.cudnn: _always(True, "is_available"),
+}
+# These do nothing for any caller, since PyTorch's own helpers call them for the user.
+_IGNORED: dict[object, str] = {
+    torch.Tensor: "record_stream",
+    torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
+    torch.cuda.device: "__init__ __enter__ __exit__",
+}
 
 
-class CudaRuntime:
+class Runtime:
     """PyTorch's own code still gets the true answers, since it would act on them."""
 
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
+    def __init__(self) -> None:
         self._caches: set[Callable[[], object]] = set()
 
     def install(self, patches: Patches) -> None:
         patches.callback(self._clear_caches)
-        for module, answers in ((torch.cuda, _ANSWERS), (torch.accelerator, _ACCELERATOR_ANSWERS)):
+        for module, answers in _ANSWERS.items():
             for name, answer in answers.items():
-                patches.wrap(module, name, functools.partial(self._answer, answer))
-        patches.wrap(torch.cuda, "get_rng_state", self._rng_state)
-        patches.wrap(torch.Tensor, "record_stream", functools.partial(self._quietly, None))
-        for name in _NVTX:
-            patches.wrap(torch.cuda.nvtx, name, functools.partial(self._quietly, 0))
-        for cls in (torch.cuda.device, torch.cuda.StreamContext):
-            for name in ("__init__", "__enter__", "__exit__"):
-                patches.wrap(cls, name, functools.partial(self._quietly, None))
-        self._replace(patches, torch.cuda, "Stream", _Stream)
-        self._replace(patches, torch.cuda, "Event", _Event)
-        self._replace(patches, torch, "Generator", functools.partial(_generator, torch.Generator))
+                # Swapping the code also reaches a function that was imported by name.
+                if (function := getattr(module, name, None)) is not None:
+                    patches.intercept(function, functools.partial(self._answer, answer))
+        for owner, names in _IGNORED.items():
+            for name in names.split():
+                patches.wrap(owner, name, _ignore)
+        patches.wrap(torch, "get_device_module", self._device_module)
+        for real, stand_in in streams.STAND_INS.items():
+            make = functools.partial(self._answer, stand_in.make, real.__new__)
+            patches.set(real, "__new__", staticmethod(make))
+        patches.set(torch, "Generator", _AnyGenerator)
 
-    def _is_asked_by_model(self) -> bool:
-        if not self._activity.is_on:
-            return False
-        frame = callers.caller()
-        # A module that is imported now, or a cached function, would keep the answer for good.
-        if not callers.is_models(frame) or frame.f_code.co_name == "<module>":
-            return False
+    def _asked_gpu(self) -> gpu.Gpu | None:
+        """Return the GPU that the caller of the running patch is told of."""
+        emulated = gpu.current()
+        if emulated is None:
+            return None
+        frame = gpu.caller()
+        module = gpu.module_of(frame)
+        # Dynamo calls these functions for the code that it traces, and folds in their answers.
+        if not (gpu.is_told(frame) or module == "torch._dynamo.variables.torch"):
+            return None
+        if frame.f_code.co_name == "<module>" and not emulated.may_tell_import(module):
+            return None
         if clear := getattr(frame.f_globals.get(frame.f_code.co_name), "cache_clear", None):
-            self._caches.add(clear)
-        return True
+            self._caches.add(clear)  # A cached function would keep the answer for good.
+        return emulated
 
     def _clear_caches(self) -> None:
         while self._caches:
             self._caches.pop()()
 
     def _answer(
-        self, answer: object, original: _Function, /, *args: object, **kwargs: object
+        self, answer: _Answer, original: _Function, /, *args: object, **kwargs: object
     ) -> object:
-        return answer if self._is_asked_by_model() else original(*args, **kwargs)
+        emulated = self._asked_gpu()
+        return original(*args, **kwargs) if emulated is None else answer(emulated, *args, **kwargs)
 
-    def _quietly(
-        self, answer: object, original: _Function, /, *args: object, **kwargs: object
-    ) -> object:
-        return answer if self._activity.is_on else original(*args, **kwargs)
-
-    def _rng_state(self, original: _Function, /, *args: object, **kwargs: object) -> object:
-        return torch.get_rng_state() if self._is_asked_by_model() else original(*args, **kwargs)
-
-    def _replace(self, patches: Patches, owner: object, name: str, make: _Function) -> None:
-        """Put a class in place of one of PyTorch's, for which `isinstance` still works."""
-        real, is_asked_by_model = getattr(owner, name), self._is_asked_by_model
-        kinds = (real, make) if isinstance(make, type) else real
-
-        class Maker(type):
-            """Makes the stand-in for the model, and the real thing for anyone else."""
-
-            def __call__(cls, *args: object, **kwargs: object) -> object:
-                return (make if is_asked_by_model() else real)(*args, **kwargs)
-
-            def __instancecheck__(cls, instance: object) -> bool:
-                return isinstance(instance, kinds)
-
-            def __getattr__(cls, attribute: str) -> object:
-                return getattr(real, attribute)
-
-        patches.set(owner, name, Maker(name, (), {}))
+    def _device_module(self, original: _Function, device: object = None) -> object:
+        return torch.cuda if device is None and self._asked_gpu() else original(device)
 
 
-def _generator(real: type[torch.Generator], device: object = None) -> torch.Generator:
-    return real()
+def _ignore(original: _Function, /, *args: object, **kwargs: object) -> object:
+    return None if gpu.current() else original(*args, **kwargs)
+
+
+_Generator = torch.Generator
+
+
+class _GeneratorMaker(type):
+    """Stands for the type of `torch.Generator`, a class in C whose `__new__` cannot be patched."""
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return _Generator("cpu" if gpu.current() and gpu.names_gpu(device) else device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+    def __getattr__(cls, attribute: str) -> object:
+        return getattr(_Generator, attribute)
+
+
+_AnyGenerator = _GeneratorMaker("Generator", (), {})

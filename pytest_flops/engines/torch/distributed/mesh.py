@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh as DeviceMesh
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh as init_device_mesh
 
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.engines.shared.patching import Patches
@@ -24,13 +24,13 @@ def fake_mesh(shape: tuple[int, ...], names: tuple[str, ...] | None) -> Iterator
             "fake_mesh needs torch.distributed, which this build of PyTorch leaves out. "
             "Install a build that has it."
         )
-    with _fake_world(math.prod(shape)), Patches() as patches:
+    with fake_world(math.prod(shape)), Patches() as patches:
         compat.allow_sync_batch_norm(patches)
         yield init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
 @contextlib.contextmanager
-def _fake_world(size: int) -> Iterator[None]:
+def fake_world(size: int) -> Iterator[None]:
     __tracebackhide__ = True
     if dist.is_initialized():
         backend, running = dist.get_backend(), dist.get_world_size()

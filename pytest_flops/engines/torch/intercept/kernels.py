@@ -13,6 +13,12 @@ _Function = Callable[..., object]
 _wrappers: dict[compat.OpOverload, dict[Activity, _Function]] = {}
 
 
+def is_tracing() -> bool:
+    """Return whether the compiler is tracing the call, which is then no work of the model."""
+    context = compat.loaded("torch._guards", "TracingContext")
+    return context is not None and context.try_get() is not None
+
+
 def wrap_kernel(
     patches: Patches, op: compat.OpOverload, activity: Activity, around: _Function
 ) -> None:

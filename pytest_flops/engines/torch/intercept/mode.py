@@ -20,7 +20,6 @@ from pytest_flops.engines.torch.memory.allocations import Storage
 from pytest_flops.engines.torch.outside.escapes import Escapes
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.engines.torch.recording.operators import OperatorMeter, any_derived
-from pytest_flops.engines.torch.rules import statistics
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
 
 Args = Sequence[object]
@@ -75,11 +74,11 @@ class CountingMode(compat.DispatchMode):
         # These only ask for properties, such as a fake tensor's device.
         if operator.func.namespace == "prim":
             handler = _unseen
-        handler = handler or self._own_handler(operator)
+        handler = handler or self.own_handler(operator)
         self._handlers[id(func)] = operator, handler
         return operator, handler
 
-    def _own_handler(self, operator: Operator) -> Handler:
+    def own_handler(self, operator: Operator) -> Handler:
         if (
             operator.is_composite
             or self._composites.handles(operator.func)
@@ -267,10 +266,6 @@ class CountingMode(compat.DispatchMode):
             raise
         made = self._storages.adopt(result, frame, is_derived)
         writes += [] if operator.is_view else [one for one in made if one not in writes]
-        if operator.name in statistics.MAKERS:
-            call = operator.call(args, kwargs, result, self._context.masks)
-            for tensor, nbytes in statistics.missing_bytes(operator.name, call):
-                self._storages.of(tensor).enlarge(nbytes)
         if plan.operation is not None:
             self._recorder.record(plan.operation, frame, reads, writes)
         else:

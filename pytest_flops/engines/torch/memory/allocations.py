@@ -29,6 +29,7 @@ class Storage:
         "is_held",
         "is_new",
         "is_on_host",
+        "is_remote",
         "kind",
         "nbytes",
         "stale",
@@ -43,6 +44,7 @@ class Storage:
         self.is_new = is_new  # The storage was made during the count.
         self.is_held = False  # The storage is among the weights of a module in the tree.
         self.is_on_host = False  # The model has taken the storage off an emulated GPU.
+        self.is_remote = False  # The model has made the storage on a named GPU.
         self.kind = MemoryKind.TEMPORARIES
         self.block: Block | None = None  # A hidden storage has no block.
         self.anchors: Kept | None = None
@@ -53,7 +55,7 @@ class Storage:
     @property
     def is_awaited(self) -> bool:
         """The host must wait for the device before it can read such a storage."""
-        return self.is_derived and not self.is_on_host
+        return (self.is_derived or self.is_remote) and not self.is_on_host
 
     def classify(self, kind: MemoryKind) -> None:
         self.kind = kind
@@ -68,12 +70,6 @@ class Storage:
             self.allocations.free(self.block)
             self.block = None
             self.allocations.reveal([self], self.allocations.here())
-
-    def enlarge(self, nbytes: int) -> None:
-        """Add bytes that an accelerator's kernel would have allocated along with this storage."""
-        self.nbytes += nbytes
-        if self.block is not None:
-            self.block.nbytes += nbytes
 
     def __del__(self) -> None:
         if self.block is not None:
@@ -126,6 +122,7 @@ class Allocations:
 
     def _allocate(self, storage: Storage, frame: Frame) -> None:
         storage.block = block = Block(storage.nbytes, storage.kind, frame.node, frame.phase)
+        block.is_on_host = storage.is_on_host
         self.survivors += 1
         self._write(block)
 

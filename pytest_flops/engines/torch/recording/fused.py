@@ -18,7 +18,7 @@ from pytest_flops.engines.torch.ownership import Frame, Ownership, Region, makes
 from pytest_flops.engines.torch.recording.recorder import DATAFLOW, Recorder
 from pytest_flops.engines.torch.rules.operations import fused_operation
 from pytest_flops.engines.torch.rules.registry import Fused, Saved
-from pytest_flops.model.operation import Operation, Phase
+from pytest_flops.model.operation import FREE, Kernel, Operation, Phase
 from pytest_flops.model.tree import Uncounted
 
 _Result = TypeVar("_Result")
@@ -28,6 +28,14 @@ class _Edges(list[AutogradNode | None]):
     """The nodes that receive the gradients of a call's operands."""
 
     __slots__ = ("__weakref__",)
+
+
+class Unfused(Fused):
+    """A cost that replaces only the FLOPs of the kernels underneath. They keep all their bytes."""
+
+
+class _UnfusedRegion(Region):
+    """The region of a call whose cost is `Unfused`."""
 
 
 class FusedCalls:
@@ -47,13 +55,17 @@ class FusedCalls:
         run: Callable[[], _Result],
         if_unknown: Uncounted | None = None,
         runs_kernels: bool = True,
+        describe: Callable[[Operation], Operation] | None = None,
     ) -> _Result:
         """Charge `cost` for `run()`. A declared call says what to list `if_unknown`."""
         __tracebackhide__ = True
         outside = self._ownership.here()
         if outside.muted:
             return run()
-        region = Region(op, outside, is_declared=if_unknown is not None)
+        is_fused = not isinstance(cost, Unfused)
+        region = (Region if is_fused else _UnfusedRegion)(op, outside, if_unknown is not None)
+        if not is_fused and _without_flops not in self._recorder.adjustments:
+            self._recorder.adjustments.insert(0, _without_flops)
         is_selective = compat.is_selective_checkpoint()
         if is_selective and runs_kernels and cost.forward.matmul and not region.is_declared:
             region.has_run = False  # the checkpoint may hand out the result that it saved
@@ -61,13 +73,19 @@ class FusedCalls:
         first = compat.next_sequence_number()
         try:
             with (
-                self._ownership.changed(muted=True, hidden=cost.saved is not None, region=region),
+                self._ownership.changed(
+                    muted=is_fused, hidden=cost.saved is not None, region=region
+                ),
                 self._storages.allocations.anchoring(kept),
             ):
                 result = run()
             results = tensors_in(result)
         finally:  # a recomputation stops as soon as it has what the gradient needs
             operation = fused_operation(op, operands, results, cost.forward)
+            if describe is not None:
+                operation = describe(operation)
+            if not is_fused:
+                operation = _without_bytes(operation)
             is_charged = region.has_run is not False or outside.phase is Phase.FORWARD
             self.record(operation if is_charged else None, outside, operands, results)
         is_kept = weakref.ref(kept)
@@ -133,13 +151,30 @@ class FusedCalls:
             work, saved = work_for(*needs), (is_hidden and kept()) or ()
             if work is not None:
                 written = sum(size for size, need in zip(sizes, needs, strict=True) if need)
-                self._recorder.record(forward.gradient(work, written), frame, saved)
+                gradient = forward.gradient(work, written)
+                if isinstance(region, _UnfusedRegion):
+                    gradient = _without_bytes(gradient)
+                self._recorder.record(gradient, frame, saved)
                 return
             self._recorder.write(DATAFLOW, frame.node, phase, saved, repeats=0)
             if if_unknown is not None:
                 self._recorder.tree.cannot_count(if_unknown)
 
         region.on_backward = on_backward
+
+
+def _without_bytes(operation: Operation) -> Operation:
+    return dataclasses.replace(operation, moved_bytes=0, launches=0)
+
+
+def _without_flops(operation: Operation, frame: Frame, *storages: object) -> Operation:
+    """Take the FLOPs off a kernel of an unfused call, since the call as a whole has them."""
+    if not isinstance(frame.region, _UnfusedRegion) or not any(operation.work):
+        return operation
+    if operation.work.matmul and frame.region.has_run is False:
+        frame.region.has_run = True
+    kernel = Kernel.COPY if operation.work.matmul else operation.kernel
+    return dataclasses.replace(operation, work=FREE, kernel=kernel)
 
 
 def _edges(cost: Fused) -> _Edges:

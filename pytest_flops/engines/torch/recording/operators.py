@@ -13,6 +13,7 @@ from pytest_flops.engines.torch.memory.allocations import Backed, Storage
 from pytest_flops.engines.torch.ownership import Frame
 from pytest_flops.engines.torch.recording.meters import Meters
 from pytest_flops.engines.torch.recording.recorder import DATAFLOW
+from pytest_flops.engines.torch.rules import attention
 from pytest_flops.engines.torch.rules.operations import operation_of
 from pytest_flops.engines.torch.rules.operators import Operator
 from pytest_flops.engines.torch.rules.registry import Fused, Knowledge
@@ -79,6 +80,8 @@ class OperatorMeter:
         cost = FREE if operator.rule is None else operator.rule(call)
         work = cost if isinstance(cost, Work) else cost.forward if isinstance(cost, Fused) else FREE
         operation = operation_of(operator, call, work)
+        if operator.rule is not None and operator.name in attention.KERNEL_OF:
+            operation = attention.with_kernel(operation, operator.rule, call)
         gap = operator.gap(call, frame.node.path) if operator.rule is None else None
         if gap is not None and not frame.muted:
             tree.cannot_count(gap)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pytest_flops.engines.torch import callers, compat
 from pytest_flops.engines.torch.memory.allocations import Storage
@@ -15,6 +15,8 @@ from pytest_flops.model.tree import Node
 
 # A call of this operation shows only dataflow. It stands for work that is charged in another way.
 DATAFLOW = Operation("dataflow", launches=0)
+# An adjustment is given a call with what it reads and writes, and returns the operation to record.
+Adjustment = Callable[[Operation, Frame, Sequence[Storage], Sequence[Storage]], Operation]
 
 
 class Recorder:
@@ -27,16 +29,19 @@ class Recorder:
         self.met_compiled_code = False  # An eager pass has run code under `torch.compile`.
         self.is_in_backward = False
         self.left_out: list[Block] = []  # These are no activations, such as a loss's memory.
+        self.adjustments: list[Adjustment] = []
         self._events = trace.events
 
     def record(
         self,
         operation: Operation,
         frame: Frame,
-        reads: Iterable[Storage] = (),
-        writes: Iterable[Storage] = (),
+        reads: Sequence[Storage] = (),
+        writes: Sequence[Storage] = (),
     ) -> None:
         self.tree.steps += 1
+        for adjust in self.adjustments:
+            operation = adjust(operation, frame, reads, writes)
         if not frame.muted:
             self.write(operation, frame.node, frame.phase, reads, writes)
             return
@@ -60,7 +65,7 @@ class Recorder:
         fields = operation, owner, phase, repeats, *blocks, self.lane, self.graph, ()
         self._events.append(tuple.__new__(OpCall, fields))  # `OpCall(...)` takes twice as long.
 
-    def record_host_sync(self, frame: Frame, reads: Iterable[Storage] = ()) -> None:
+    def record_host_sync(self, frame: Frame, reads: Sequence[Storage] = ()) -> None:
         self.record(_host_sync(callers.model_line()), frame, reads)
 
     def start_backward(self, seeds: Iterable[Storage]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 from pytest_flops.costs import formulas
 from pytest_flops.costs.formulas import FUSED
-from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved, rule
-from pytest_flops.model.operation import Work
+from pytest_flops.engines.torch.rules.registry import Call, Fused, Knowledge, Rule, Saved, rule
+from pytest_flops.model.operation import FREE, AttentionKernel, Operation, Work
 
 
 def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) -> Fused:
@@ -58,6 +59,64 @@ rule("""
     _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
     _scaled_dot_product_attention_math_for_mps
 """)(scaled_dot_product)
+
+
+@rule("""
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention_backward
+""")
+def _gradients(call: Call) -> Work:
+    """A compiled graph calls these itself. In eager mode, the forward call's rule covers them."""
+    # The first argument is the result's gradient, and the rest are named as in the forward call.
+    forward = dataclasses.replace(call, parameters=call.parameters[1:], args=call.args[1:])
+    return scaled_dot_product(forward).backward(True, True, True, False) or FREE
+
+
+# This is the kernel behind each of a GPU's attention operators.
+KERNEL_OF = {
+    name.format(kernel): kernel
+    for kernel in ("flash", "efficient", "cudnn")
+    for name in (
+        "_scaled_dot_product_{}_attention",
+        "_scaled_dot_product_{}_attention_backward",
+        "_{}_attention_forward",
+    )
+} | dict.fromkeys(("torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"), "flash")
+
+
+def with_kernel(operation: Operation, cost_of: Rule, call: Call) -> Operation:
+    """Return the record of a call that has named its kernel itself."""
+    kernel, reason = KERNEL_OF[operation.name], ""
+    if kernel == "efficient" and call["attn_bias"] is not None:
+        reason = "it has a mask"
+    elif kernel == "efficient" and operation.product_dtype == "float32":
+        reason = "it runs in float32"
+    share = computed_share(cost_of, call, operation.work)
+    return dataclasses.replace(operation, attention=AttentionKernel(kernel, share), reason=reason)
+
+
+def computed_share(cost_of: Rule, call: Call, charged: Work, skips: bool = True) -> float:
+    """Return the pairs that a kernel really computes, as a share of those that were charged."""
+    cost: Any = cost_of(dataclasses.replace(call, known=_AsComputed(call.known, skips)))
+    return getattr(cost, "forward", cost).matmul / charged.matmul if charged.matmul else 1.0
+
+
+@dataclasses.dataclass
+class _AsComputed:
+    """A fused kernel skips what `is_causal` or a window hides, and nothing that a mask hides."""
+
+    known: Knowledge
+    counts_masks: bool
+    padded_length: int = 0
+
+    def live_pairs(
+        self, heads: int, queries: int, keys: int, mask: torch.Tensor | None, is_causal: bool
+    ) -> int:
+        is_halved = is_causal and self.counts_masks
+        return heads * (formulas.causal_pairs(queries, keys) if is_halved else queries * keys)
+
+    def integers(self, tensor: torch.Tensor) -> list[int] | None:
+        return self.known.integers(tensor)
 
 
 def components(query: torch.Tensor, key: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:

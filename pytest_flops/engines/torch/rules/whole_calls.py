@@ -9,7 +9,7 @@ import torch
 
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.rules import attention, convolutions, linalg, products, recurrent
+from pytest_flops.engines.torch.rules import convolutions, linalg, products, recurrent
 from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved
 from pytest_flops.model.operation import FREE
 
@@ -35,7 +35,6 @@ RECURRENT: dict[compat.OpOverload, WholeRule] = {
     for overload in ("input", "data")
 }
 ALWAYS: dict[compat.OpOverload, WholeRule] = {
-    _aten.scaled_dot_product_attention.default: attention.scaled_dot_product,
     _aten.einsum.default: products.einsum,
     _aten.tensordot.default: products.tensordot,
     _aten.linalg_vecdot.default: products.vecdot,
