@@ -12,7 +12,7 @@ import importlib.util
 import math
 import operator
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -168,6 +168,15 @@ modes_paused = _python_dispatch._disable_current_modes
 
 functions_paused: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
+def wraps_tensors(types: Sequence[Any], ours: type) -> bool:
+    """Return whether any of a call's tensor types runs other operators in place of this one."""
+    return any(
+        cls not in (ours, FakeTensor)
+        and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        for cls in types
+    )
 
 
 def is_dispatch_off() -> bool:

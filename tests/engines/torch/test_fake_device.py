@@ -1,4 +1,4 @@
-"""Under `fake_device`, code that is written for a GPU is imported and built as it would be there."""
+"""Under `fake_device`, code that is written for a GPU is imported and built as it is there."""
 
 import copy
 import subprocess

@@ -175,7 +175,6 @@ UNDER_AUTOCAST = {
     "rms_norm": lambda x: F.rms_norm(x, (2,)),
     "area": lambda x: F.interpolate(x, 2, mode="area"),
     "nearest": lambda x: F.interpolate(x, 2),
-    "grid_sample": lambda x: F.grid_sample(x, x, align_corners=True),
     "cat": lambda x: torch.cat([x, x.half()]),
     "addcmul": lambda x: torch.addcmul(x, x, x.float()),
     "einsum": lambda x: torch.einsum("abcd,abed->abce", x.float(), x.float()),

@@ -107,9 +107,9 @@ class SkipLargeWork(torch_compat.DispatchMode):
     ) -> object:
         __tracebackhide__ = True
         idle, kwargs = gpu.current(), kwargs or {}
-        if any(cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for cls in types):  # type: ignore[attr-defined]
+        if torch_compat.wraps_tensors(types, Weightless):
             return NotImplemented  # That subclass unwraps itself, and we see what it runs.
-        if not isinstance(idle, IdleGpu):
+        if not isinstance(idle, IdleGpu) or {Weightless, torch_compat.FakeTensor} & set(types):
             return func(*args, **kwargs)
         operator = operator_of(func)
         if operator.is_view:

@@ -23,6 +23,7 @@ _Kwargs = dict[str, Any]
 
 _MOVES = frozenset({"to", "cuda", "cpu", "type", "type_as", "pin_memory"})
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_INDEXING = frozenset({"__getitem__", "__setitem__"})
 _READS = frozenset({"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__format__"})
 
 
@@ -72,6 +73,8 @@ class Translation(TorchFunctionMode):
             return _move(emulated, name, func, tensor, args[1:], kwargs, is_told)
         if tensor is not None and name in _READS and is_told:
             emulated.note_read(tensor)
+        if tensor is not None and name in _INDEXING and _has_list(args[1]) and _is_on_gpu(tensor):
+            emulated.synchronize()  # The list becomes a tensor, which is copied without overlap.
         on_host = self._place(kwargs, is_told, lambda: bool(tensors_in((args, kwargs))))
         if on_host is None and name in ("new_tensor", "__deepcopy__") and tensor is not None:
             on_host = emulated.is_on_host(tensor)
@@ -133,6 +136,11 @@ def translated(args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs]:
     is_gpu = (isinstance(arg, str | torch.device) and names_gpu(arg) for arg in args)
     args = [CPU if is_replaced else arg for arg, is_replaced in zip(args, is_gpu, strict=True)]
     return args, {**kwargs, "device": CPU} if names_gpu(kwargs.get("device")) else kwargs
+
+
+def _has_list(index: object) -> bool:
+    items = index if type(index) is tuple else (index,)
+    return any(type(item) is list and item and type(item[0]) is int for item in items)
 
 
 def _on_cpu(func: _Function, /, *args: object, **kwargs: object) -> Any:

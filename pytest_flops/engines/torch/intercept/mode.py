@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -56,7 +55,8 @@ class CountingMode(compat.DispatchMode):
         self, func: object, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         __tracebackhide__ = True
-        if types and (len(types) > 1 or types[0] is not Weightless) and _has_foreign(types):
+        is_usual = not types or (len(types) == 1 and types[0] is Weightless)
+        if not is_usual and compat.wraps_tensors(types, Weightless):
             # That subclass unwraps itself, and this mode then sees the operators that it runs.
             return NotImplemented
         operator, handler = self._handlers.get(id(func)) or self._learn(func)
@@ -281,14 +281,6 @@ def _run_kernel(operator: Operator, args: Args, kwargs: Kwargs) -> object:
 
 def _unseen(operator: Operator, frame: Frame, args: Args, kwargs: Kwargs) -> object:
     return operator.func(*args, **kwargs)
-
-
-def _has_foreign(types: Sequence[Any]) -> bool:
-    return any(
-        cls not in (Weightless, compat.FakeTensor)
-        and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        for cls in types
-    )
 
 
 def _has_nested_kernel(operator: Operator, args: Args) -> bool:
