@@ -68,6 +68,11 @@ def uses_tf32(is_convolution: bool) -> bool:
 # The dispatcher
 
 
+def is_faking() -> bool:
+    """Return whether a FakeTensorMode is on, as it is while DTensor works out a result's shape."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def register_kernels(patches: Patches, kernels: Mapping[OpOverload, _Function], *keys: str) -> None:
     """Give ATen's operators these kernels at each dispatch key, over any that they have there.
 

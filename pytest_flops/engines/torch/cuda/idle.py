@@ -109,7 +109,8 @@ class SkipLargeWork(torch_compat.DispatchMode):
         idle, kwargs = gpu.current(), kwargs or {}
         if torch_compat.wraps_tensors(types, Weightless):
             return NotImplemented  # That subclass unwraps itself, and we see what it runs.
-        if not isinstance(idle, IdleGpu) or {Weightless, torch_compat.FakeTensor} & set(types):
+        has_no_memory = compat.is_faking() or {Weightless, torch_compat.FakeTensor} & set(types)
+        if has_no_memory or not isinstance(idle, IdleGpu):
             return func(*args, **kwargs)
         operator = operator_of(func)
         if operator.is_view:
