@@ -274,7 +274,7 @@ def test_a_recompilation_is_reported():
 
     report = on_gpu(twice, torch.compile(Block()), X)
     assert "recompiles forward" in said(report)
-    assert "size mismatch" in said(report)
+    assert f"has shape [{ROWS}, {WIDTH}]" in said(report)
     assert report["up"].matmul.forward == PRODUCT + PRODUCT * 8 // ROWS
 
 

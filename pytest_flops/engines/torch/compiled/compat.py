@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 import gc
 import importlib
 import inspect
@@ -16,9 +17,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pytest_flops.engines.shared.patching import Function, Patches
+from pytest_flops.engines.shared.patching import Function, Patches, wrapped
 
 
+@functools.cache
 def _module(name: str) -> Any:
     return importlib.import_module(f"torch.{name}")
 
@@ -83,10 +85,14 @@ def replace_guards(guarded_code: Any, check: Callable[[dict[str, object]], bool]
     manager = guarded_code.guard_manager = copy.copy(original)
     manager.root = manager.diff_guard_root = root = type(original)().root
     manager.check_verbose = original.check_verbose
+    _add_guard(root, check, "")
+
+
+def _add_guard(manager: Any, check: Callable[[Any], bool], text: str) -> None:
     try:
-        root.add_lambda_guard(check, ["check"], None)
+        manager.add_lambda_guard(check, [text], None)
     except TypeError:  # Older versions take no stack.
-        root.add_lambda_guard(check, ["check"])
+        manager.add_lambda_guard(check, [text])
 
 
 @contextlib.contextmanager
@@ -160,13 +166,15 @@ def modes_hidden(is_ours: Callable[[object], bool]) -> Iterator[None]:
 
 # Tracing
 
+_SUBCLASS_OPTIONS = ("subclass_type", "torch_function_fn")
+
 
 def accept_as_plain_tensor(patches: Patches, cls: type) -> None:
     """Have Dynamo trace this subclass as if it were `torch.Tensor`."""
 
     def wrap_proxy(original: Function, /, *args: object, **kwargs: object) -> object:
         if kwargs.get("subclass_type") is cls:
-            del kwargs["subclass_type"]
+            kwargs = {k: v for k, v in kwargs.items() if k not in _SUBCLASS_OPTIONS}
         return original(*args, **kwargs)
 
     builder = _builder.VariableBuilder
@@ -174,6 +182,51 @@ def accept_as_plain_tensor(patches: Patches, cls: type) -> None:
     patches.set(builder, "_type_dispatch", staticmethod(lambda: table))
     patches.wrap(_builder, "wrap_fx_proxy", wrap_proxy)
     patches.set(cls, "untyped_storage", Patches.ABSENT)
+    if hasattr(_builder, "infer_subclass_type") or not hasattr(_builder, "build_torch_function_fn"):
+        return
+    # Older versions take only the subclasses that they are told of, and trace their functions.
+    subclasses = _dynamo.config.traceable_tensor_subclasses | {cls}
+    patches.enter_context(_dynamo.config.patch(traceable_tensor_subclasses=subclasses))
+    patches.wrap(
+        _builder,
+        "build_torch_function_fn",
+        lambda original, tx, x, source: None if type(x) is cls else original(tx, x, source),
+    )
+
+
+def guard_as_plain_tensor(patches: Patches, cls: type) -> None:
+    """Let code that was compiled for this subclass run for plain tensors too, and the reverse."""
+    plain = (cls, torch.Tensor, torch.nn.Parameter)
+
+    def kind(x: torch.Tensor) -> object:
+        return isinstance(x, torch.nn.Parameter), x.dtype, x.requires_grad, x.ndim, x.layout
+
+    def guard_tensor(original: Function, manager: Any, x: Any, *rest: Any) -> None:
+        if type(x) not in plain or x.layout is not torch.strided:
+            original(manager, x, *rest)
+            return
+        (shape, stride, name), wanted = rest[:3], kind(x)
+
+        def check(other: torch.Tensor) -> bool:
+            if type(other) not in plain or kind(other) != wanted:
+                return False
+            sizes = zip((*shape, *stride), (*other.shape, *other.stride()), strict=True)
+            return all(expected in (None, size) for expected, size in sizes)  # None is dynamic.
+
+        form = f"shape {shape}, strides {stride}, {x.dtype} and requires_grad={x.requires_grad}"
+        _add_guard(manager, check, f"{name} has {form}")
+
+    def guard_type(original: Function, manager: Any, identity: int, *rest: object) -> None:
+        if identity not in map(id, plain):
+            original(manager, identity, *rest)
+
+    owner = _C._dynamo.guards.GuardManager  # Its metaclass refuses what `Patches.set` does.
+    for name, around in {
+        "add_tensor_match_guard": guard_tensor,
+        "add_type_match_guard": guard_type,
+    }.items():
+        patches.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, wrapped(getattr(owner, name), around))
 
 
 def accept_as_gradient(patches: Patches, cls: type) -> None:

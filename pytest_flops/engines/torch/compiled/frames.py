@@ -8,11 +8,10 @@ import traceback
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from pytest_flops.common import nest
 from pytest_flops.engines.shared.patch_table import Patch
 from pytest_flops.engines.shared.patching import Function, Patches
 from pytest_flops.engines.torch.abstract.weightless import Weightless
@@ -46,14 +45,6 @@ class _Callback:
         return self.compiler.on_frame(self, frame, state)
 
 
-class _Version(NamedTuple):
-    """One conversion of a frame."""
-
-    callback: _Callback
-    guards: Any
-    tensors: list[tuple[type, object]]  # These are the class and the form of each argument.
-
-
 class FrameCompiler:
     """Stands between Dynamo and the user's backend for one pass over a model."""
 
@@ -64,7 +55,7 @@ class FrameCompiler:
         self._owners = Owners(wiring.modules.nodes)
         self._callbacks: list[tuple[object, _Callback]] = []
         self._met: list[types.CodeType] = []
-        self._versions: dict[int, list[_Version]] = {}
+        self._last_guards: dict[tuple[int, _Callback], Any] = {}  # The int is the code's id.
         self._breaks: dict[str, tuple[Node, str]] = {}
 
     def install(self) -> None:
@@ -114,7 +105,9 @@ class FrameCompiler:
                 result = callback.convert_with_breaks(frame, *state)
             if result.guarded_code is not None:
                 guards = result.guarded_code.guard_manager
-                self._add_version(code, _Version(callback, guards, _tensors(frame.f_locals)), frame)
+                if (earlier := self._last_guards.get((id(code), callback))) is not None:
+                    self._remark_on_recompilation(frame, earlier)
+                self._last_guards[id(code), callback] = guards
                 compat.replace_guards(result.guarded_code, functools.partial(self._fits, guards))
         return result
 
@@ -124,18 +117,8 @@ class FrameCompiler:
         with self._tracing.unpatched():
             return bool(guards.check(variables))
 
-    def _add_version(self, code: types.CodeType, new: _Version, frame: Any) -> None:
-        versions = self._versions.setdefault(id(code), [])
-        earlier = [version for version in versions if version.callback is new.callback]
-        versions.append(new)
-        # A real and a weightless argument need two versions, where the user's run needs one.
-        forms = [form for _, form in new.tensors]
-        if not earlier or any(
-            one.tensors != new.tensors and [form for _, form in one.tensors] == forms
-            for one in earlier
-        ):
-            return
-        failed = earlier[-1].guards.check_verbose(frame.f_locals).verbose_code_parts
+    def _remark_on_recompilation(self, frame: Any, guards: Any) -> None:
+        code, failed = frame.f_code, guards.check_verbose(frame.f_locals).verbose_code_parts
         reason = str(failed[0]).partition("  #")[0].strip() if failed else "a guard failed"
         self._meters.tree.remark(
             f"torch.compile recompiles {code.co_name} ({code.co_filename}:{code.co_firstlineno}) "
@@ -165,13 +148,6 @@ class FrameCompiler:
                 reason=reason,
             )
             self._meters.recorder.write(operation, node, Phase.FORWARD)
-
-
-def _tensors(variables: _Locals) -> list[tuple[type, object]]:
-    return [
-        (type(tensor), (tensor.shape, tensor.dtype, tensor.requires_grad))
-        for tensor in nest.leaves(list(variables.values()), torch.Tensor)
-    ]
 
 
 def _summary(reason: str) -> str:

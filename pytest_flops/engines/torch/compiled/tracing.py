@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -72,8 +73,12 @@ class Tracing:
         self.has_refused = False
         with self.unpatched(), Patches() as patches:
             patches.set(self, "is_active", True)
+            patches.enter_context(warnings.catch_warnings())
+            # Inductor imports parts of PyTorch that are deprecated, and that no model asked for.
+            warnings.simplefilter("ignore", DeprecationWarning)
             patches.enter_context(self._context.meters.ownership.changed(muted=True))
             compat.accept_as_plain_tensor(patches, Weightless)
+            compat.guard_as_plain_tensor(patches, Weightless)
             compat.on_module(patches, self._adopt)
             compat.refuse_inlining(patches, self._is_refused)
             if self._context.settings.device.type != "cuda":
