@@ -167,3 +167,12 @@ def test_an_optimizers_state_on_the_host_is_not_in_the_peak(how):
     report = compiled.using(step=True)(step, w, [momentum] * 16, array(4, ROWS))
     assert report.host_bytes == 16 * 4 * w.size
     assert report.peak_bytes < 20 * 4 * w.size
+
+
+def test_a_cache_that_a_scan_reads_and_stacks_anew_is_held_twice():
+    def decode(cache, row):
+        return lax.scan(lambda _, layer: (None, layer.at[0].set(row)), None, cache)[1]
+
+    cache, step = spec(64, ROWS, WIDTH), jax.jit(decode, donate_argnums=0)
+    report = compiled.using(backward=False, argnums=())(step, cache, spec(WIDTH))
+    assert report.peak_bytes == pytest.approx(2 * cache.nbytes, rel=0.02)

@@ -23,56 +23,49 @@ _SMALLEST_PART = 16
 _BEFORE_START = -1
 
 
-class ProgramResult(NamedTuple):
-    """A result of a compiled program, with the donated argument whose buffer it takes, if any."""
-
-    block: Block
-    donor: Block | None
-
-
 def assign_buffers(
-    trace: Trace, updates: Mapping[Block, Block], results: Sequence[ProgramResult]
+    trace: Trace, updates: Mapping[Block, Block], results: Mapping[Block, Block | None]
 ) -> Trace:
-    """Return the trace as XLA lays it out. `updates` has the array that each update changes."""
-    is_compiled = trace.tree.device is not None
-    if updates or is_compiled:
-        events = list(_in_place(trace.events, updates, is_compiled))
-        trace = dataclasses.replace(trace, events=events)
+    """Return the trace as XLA lays it out.
+
+    `updates` has the array that each update changes. `results` are those of a compiled program,
+    each with the donated argument whose buffer it takes, if there is one.
+    """
+    if updates or trace.tree.device:
+        trace = dataclasses.replace(trace, events=list(_in_place(trace, updates, results)))
     return _with_reserved_results(trace, results) if results else trace
 
 
 def _in_place(
-    events: Sequence[Event], updates: Mapping[Block, Block], is_compiled: bool
+    trace: Trace, updates: Mapping[Block, Block], donors: Mapping[Block, Block | None]
 ) -> Iterator[Event]:
-    """Free each operand that a call overwrites before the call's result is allocated."""
-    allocated: list[Block] = []  # These wait for the call that writes them.
-    overwritten: set[Block] = set()
-    for position, event in enumerate(events):
-        if type(event) is Block:
-            allocated.append(event)
-            continue
-        if type(event) is OpCall and allocated:
-            later = map(events.__getitem__, range(position + 1, len(events)))
-            frees = itertools.takewhile(lambda item: type(item) is Free, later)
-            dying = [free.block for free in frees if isinstance(free, Free)]
-            is_elementwise = is_compiled and event.operation.kernel is Kernel.POINTWISE
-            for result in event.writes:
-                allowed = event.reads if is_elementwise else [updates.get(result)]
-                for block in dying:
-                    if block in allowed and _size_of(block) == _size_of(result):
-                        dying.remove(block)
-                        overwritten.add(block)
-                        yield Free(block)
-                        break
-        yield from allocated
-        allocated.clear()
-        if type(event) is not Free or event.block not in overwritten:
+    """Free each array that a call overwrites just before the call's result is allocated."""
+    # Each block that is still to be freed has the last call before that.
+    runs_until: dict[Block, Event] = {}
+    writers: dict[Block, OpCall] = {}
+    call = None
+    for event in trace.events:
+        if type(event) is OpCall:
+            call = event
+            writers |= {block: call for block in call.writes if block not in writers}
+        elif type(event) is Free:
+            runs_until[event.block] = call or event
+    for event in trace.events:
+        if type(event) is Block and (call := writers.get(event)):
+            kernel = call.operation.kernel if trace.tree.device else None
+            operands = call.reads if kernel is Kernel.POINTWISE else [updates.get(event)]
+            free = [block for block in operands if block and runs_until.get(block) is call]
+            # XLA runs the other readers of a donated array before the call that replaces it.
+            if kernel in (Kernel.POINTWISE, Kernel.SCATTER) and (donor := donors.get(event)):
+                free.insert(0, donor)
+            for block in free:
+                is_alike = (block.nbytes, block.is_on_host) == (event.nbytes, event.is_on_host)
+                if is_alike and block in runs_until:
+                    del runs_until[block]
+                    yield Free(block)
+                    break
+        if type(event) is not Free or runs_until.pop(event.block, None):
             yield event
-    yield from allocated
-
-
-def _size_of(block: Block) -> tuple[int, bool]:
-    return block.nbytes, block.is_on_host
 
 
 class _Stay(NamedTuple):
@@ -83,23 +76,19 @@ class _Stay(NamedTuple):
     nbytes: int
 
 
-def _with_reserved_results(trace: Trace, results: Sequence[ProgramResult]) -> Trace:
+def _with_reserved_results(trace: Trace, results: Mapping[Block, Block | None]) -> Trace:
     """Add blocks for the parts of the results' buffers that hold nothing at some time."""
     events, last = trace.events, len(trace.events)
     starts = {event: at for at, event in enumerate(events) if type(event) is Block}
     ends = {event.block: at for at, event in enumerate(events) if type(event) is Free}
     buffers: list[tuple[int, list[_Stay]]] = []
-    early: dict[int, Event] = {}
-    for block, donor in results:
+    for block, donor in results.items():
         if donor is block or block.is_on_host:
             continue
         if donor is not None:  # The result is the new state, and takes no further memory.
             block.kind = donor.kind
         # An argument that is returned as it is gets copied at the end.
         written = starts.pop(block, last)
-        if donor and trace.tree.device and written < ends.get(donor, written):
-            # XLA runs the other readers of the old value first, so both are never alive at once.
-            early[written] = events[ends[donor]]
         vacated = _BEFORE_START if donor is None else min(ends.get(donor, last), written)
         stays = [_Stay(_BEFORE_START, vacated, block.nbytes), _Stay(written, last, block.nbytes)]
         buffers.append((block.nbytes, stays))
@@ -115,9 +104,8 @@ def _with_reserved_results(trace: Trace, results: Sequence[ProgramResult]) -> Tr
 
     def reserve(nbytes: int, opened: list[Event], closed: list[Event]) -> None:
         if nbytes:
-            opened.append(
-                block := Block(nbytes, MemoryKind.OUTPUTS, trace.tree.root, Phase.FORWARD)
-            )
+            block = Block(nbytes, MemoryKind.OUTPUTS, trace.tree.root, Phase.FORWARD)
+            opened.append(block)
             closed.insert(0, Free(block))
 
     for size, stays in buffers:
@@ -125,11 +113,9 @@ def _with_reserved_results(trace: Trace, results: Sequence[ProgramResult]) -> Tr
             reserve(size - stay.nbytes, before[stay.start], after[stay.end])
             if stay.end < following.start:
                 reserve(size, after[stay.end], before[following.start])
-    for at, free in early.items():
-        before[at].append(free)
-    laid_out, moved = after[_BEFORE_START], set(map(id, early.values()))
+    laid_out = after[_BEFORE_START]
     for at, event in enumerate(events):
-        laid_out += *before.get(at, ()), *[event] * (id(event) not in moved), *after.get(at, ())
+        laid_out += *before.get(at, ()), event, *after.get(at, ())
     return dataclasses.replace(trace, events=laid_out)
 
 

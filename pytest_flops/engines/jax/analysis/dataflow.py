@@ -40,7 +40,6 @@ class Writer:
             self._charges[charge.instruction].append(charge)
         # Each of these results can take the place of the array that it updates.
         self.updates: dict[Block, Block] = {}
-        self._updated: set[Block] = set()
         self._graph: object = None
         self._residuals: Sequence[Value] = ()
         self._other_results: Sequence[Value] = ()
@@ -173,9 +172,8 @@ class Writer:
             writes = [] if instruction.is_identity else storage.find(instruction.results)
             if own.repeats:
                 self._call(own)
-        elif (
-            here.purpose is Purpose.SEED
-        ):  # An output's gradient lies on the mesh as the output does.
+        elif here.purpose is Purpose.SEED:
+            # An output's gradient lies on the mesh as the output does.
             storage.make_real(reads)
             writes = storage.allocate(instruction.results, here)
             for output, seed in zip(reads, writes, strict=False):
@@ -187,9 +185,8 @@ class Writer:
             writes = storage.allocate(() if is_store else instruction.results, here)
             self._call(own, [*reads, *gathered], writes)
             self._note_reads(instruction, reads)
-            if name in kernels.UPDATES and name != "swap" and writes:
-                self._updated.add(writes[0])
-                self.updates[writes[0]] = reads[0] if reads else writes[0]
+            if name in kernels.UPDATES and name != "swap" and reads and writes:
+                self.updates[writes[0]] = reads[0]
         for charge in others:
             if charge.operation.collective is None:
                 self._call(charge)
@@ -199,11 +196,10 @@ class Writer:
     def _charges_of(self, instruction: Instruction) -> list[Charge]:
         """Return an instruction's charges. The first is its own call, which may be uncharged."""
         charges, here = self._charges.get(instruction, []), instruction.position
-        if charges and (
-            here.declaration or charges[0].operation.name == instruction.eqn.primitive.name
-        ):
+        name = instruction.eqn.primitive.name
+        if charges and (here.declaration or charges[0].operation.name == name):
             return charges
-        is_fusible = self._is_compiled and here.declaration is None
+        is_fusible = self._is_compiled and not here.declaration and here.purpose is not Purpose.SEED
         operation = self._records.of(instruction)[0] if is_fusible else _HANDOVER
         return [Charge.at(instruction, operation, repeats=0), *charges]
 
@@ -212,14 +208,15 @@ class Writer:
     ) -> bool:
         if instruction.is_identity:
             return True
-        if not reads or len(reads) != len(instruction.results) or instruction.position.declaration:
+        sizes = {value.layout.nbytes for value in (*instruction.operands, *instruction.results)}
+        if len(sizes) > 1 or len(reads) != len(instruction.results) or not reads:
+            return False
+        if instruction.position.declaration:
             return False
         if self._is_compiled:
-            return (
-                operation.kernel is Kernel.NONE and instruction.position.purpose is not Purpose.SEED
-            )
+            return operation.kernel is Kernel.NONE
         # A cache that is updated in place must not be held a second time for its transpose.
-        return reads[0] in self._updated and instruction.eqn.primitive.name in kernels.VIEWS
+        return reads[0] in self.updates and instruction.eqn.primitive.name in kernels.VIEWS
 
     def _buffer_for(self, charge: Charge, here: Position) -> list[Block]:
         """Allocate the large side of a collective that no array of the jaxpr stands for.

@@ -11,13 +11,12 @@ from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
+from pytest_flops.engines.jax import rules
 from pytest_flops.engines.jax.analysis import collectives, compat
 from pytest_flops.engines.jax.analysis.program import Instruction, Program, Value
 from pytest_flops.engines.jax.arrays import is_inexact
 from pytest_flops.model.operation import Phase, Work
 from pytest_flops.model.tree import Tree
-
-_GROUPED = "ragged_dot_general"
 
 
 class _Variation(NamedTuple):
@@ -33,11 +32,10 @@ _NONE = _Variation()
 def charge_own_rows(program: Program, tree: Tree) -> None:
     """Reduce the work of each grouped product to that of the rows that one device multiplies."""
     instructions = list(program.walk())
-    products = [
-        one
-        for one in instructions
-        if one.eqn.primitive.name == _GROUPED and one.position.shards > 1
-    ]
+    mapped = (
+        one for one in instructions if one.position.shards > 1 and one.work and one.work.matmul
+    )
+    products = {one: positions for one in mapped if (positions := rules.grouped_operands(one.eqn))}
     if not products:
         return
     variations: dict[Value, _Variation] = {}
@@ -49,11 +47,11 @@ def charge_own_rows(program: Program, tree: Tree) -> None:
         if one.eqn.primitive.name == "ragged_all_to_all"
         and _rows(one.operands[0]) < _rows(one.results[0])
     }
-    for product in products:
-        rows, sizes = (variations.get(product.operands[at], _NONE) for at in (0, 2))
+    for product, positions in products.items():
+        rows, sizes = (variations.get(product.operands[at], _NONE) for at in positions)
         spread = (sizes.position - sizes.data) | (sizes.data - rows.data)
         share = Fraction(1, math.prod(n for axis, n in product.position.axes if axis in spread))
-        if (room := _rows(product.operands[0])) in sent:
+        if (room := _rows(product.operands[positions[0]])) in sent:
             share = Fraction(sent[room], room)
         if share < 1 and product.work is not None:
             product.work = Work(*(int(part * share) for part in product.work))
@@ -111,8 +109,9 @@ def _of_results(instruction: Instruction, variations: dict[Value, _Variation]) -
     eqn, name, operands = instruction.eqn, instruction.eqn.primitive.name, instruction.operands
     if name == "axis_index":
         return _Variation(position=frozenset(collectives.named_axes(eqn)))
-    if name == _GROUPED:  # The results are the same rows, whichever experts they have met.
-        return variations.get(operands[0], _NONE)
+    if positions := rules.grouped_operands(eqn):
+        # The results are the same rows, whichever experts they have met.
+        return variations.get(operands[positions[0]], _NONE)
     data, index = _union(variations.get(value, _NONE) for value in operands)
     if collectives.KINDS.get(name) in ("all_gather", "all_reduce"):
         shared = collectives.named_axes(eqn)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
@@ -19,7 +18,6 @@ from pytest_flops.engines.jax.tracing.protocol import Role, Weight
 from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.spec import Spec, describe
 from pytest_flops.model.trace import Block, Trace
-from pytest_flops.model.tree import Node, Tree, join_path
 
 
 class ExistingArrays:
@@ -58,12 +56,13 @@ class ExistingArrays:
 
         `trained` has the weights that the model itself differentiates, or is None if it does not.
         """
+        nodes = self._trace.tree.nodes
         for weight in self._traced.weights:
             if weight.role is Role.OPTIMIZER_STATE:
                 continue
             identity = weight.key
             is_trainable = weight.role is Role.TRAINABLE and is_inexact(weight.array)
-            _owner(self._trace.tree, weight).hold(
+            nodes[weight.owner_among(nodes)].hold(
                 identity,
                 0 if weight.role is Role.BUFFER else math.prod(weight.array.shape),
                 self._blocks[identity].nbytes,
@@ -104,8 +103,3 @@ def _shard_bytes(whole: Spec, sharding: Sharding | None) -> int:
     if sharding is None or sharding.num_devices == 1:
         return whole.nbytes
     return whole.nbytes * math.prod(sharding.shard_shape(whole.shape)) // max(whole.size, 1)
-
-
-def _owner(tree: Tree, weight: Weight) -> Node:
-    paths = list(itertools.accumulate(weight.keys, join_path))
-    return tree.nodes[next((path for path in reversed(paths) if path in tree.nodes), "")]

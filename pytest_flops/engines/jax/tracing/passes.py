@@ -20,7 +20,7 @@ from pytest_flops.engines.jax.analysis import (
     hlo,
     steps,
 )
-from pytest_flops.engines.jax.analysis.buffers import ProgramResult, assign_buffers
+from pytest_flops.engines.jax.analysis.buffers import assign_buffers
 from pytest_flops.engines.jax.analysis.charges import Charge, Walker
 from pytest_flops.engines.jax.analysis.dataflow import Writer
 from pytest_flops.engines.jax.analysis.explicit_sharding import placement_of
@@ -69,7 +69,7 @@ class _Passes:
         self._storage = ValueBlocks(self._trace)
         self._existing = holdings.ExistingArrays(traced, self._trace, self._storage)
         self._updates: dict[Block, Block] = {}
-        self._results: list[ProgramResult] = []
+        self._results: dict[Block, Block | None] = {}
 
     def count(self, takes_gradient: bool) -> None:
         __tracebackhide__ = True
@@ -239,7 +239,7 @@ class _Passes:
         writer.write(program, gradients, residuals, other_results)
         self._updates = writer.updates
         # Without a device, only a step under `jit` is known to run as one program.
-        for value in dict.fromkeys(program.outputs):
+        for value in program.outputs:
             if value in storage.blocks and (self._tree.device or value in inliner.step_results):
                 donor = storage.blocks[donors[value]] if value in donors else None
-                self._results.append(ProgramResult(storage.blocks[value], donor))
+                self._results.setdefault(storage.blocks[value], donor)
