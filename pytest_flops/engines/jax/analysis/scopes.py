@@ -63,7 +63,7 @@ _PURPOSES = {
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of a module, as Python made it."""
 
     # There are several paths if sibling modules were stacked, and share the work evenly.
@@ -127,7 +127,7 @@ class Opening(NamedTuple):
 
     identity: int
     paths: tuple[str, ...]
-    call: Call | None
+    call: ModuleCall | None
 
 
 class Scopes:
@@ -141,20 +141,20 @@ class Scopes:
         self._are_paths = are_paths
         self._is_step = is_step
         self.path = ""  # This is the path of the module that is being traced.
-        self._meanings: dict[str, Call | Declaration | Renaming] = {}
+        self._meanings: dict[str, ModuleCall | Declaration | Renaming] = {}
         self._known: dict[tuple[int, ...], tuple[Position, tuple[Opening, ...]]] = {}
         # `_known` is keyed by ids, which stay unique only while their objects are alive.
         self._kept: list[object] = []
 
-    def name_for(self, meaning: Call | Declaration | Renaming) -> str:
+    def name_for(self, meaning: ModuleCall | Declaration | Renaming) -> str:
         name = f"{PREFIX}{len(self._meanings)}"
         self._meanings[name] = meaning
         return name
 
     @contextlib.contextmanager
-    def open(self, meaning: Call | Declaration) -> Iterator[None]:
+    def open(self, meaning: ModuleCall | Declaration) -> Iterator[None]:
         outer = self.path
-        self.path = meaning.paths[0] if isinstance(meaning, Call) else outer
+        self.path = meaning.paths[0] if isinstance(meaning, ModuleCall) else outer
         try:
             with jax.named_scope(self.name_for(meaning)):
                 yield
@@ -188,7 +188,7 @@ class Scopes:
             meaning = self._meanings.get(name)
             if not compat.is_scope(entry):
                 here = self._transformed(here, name)
-            elif isinstance(meaning, Call):
+            elif isinstance(meaning, ModuleCall):
                 prefix = here.scopes if meaning.is_relative else ""
                 paths = tuple(join_path(prefix, path) if path else prefix for path in meaning.paths)
                 here = here._replace(paths=paths, is_in_module=True)

@@ -10,7 +10,7 @@ import jax
 
 from pytest_flops.costs.registry import Rules
 from pytest_flops.engines.jax import compat
-from pytest_flops.engines.jax.analysis.scopes import MARKER, Call, Scopes
+from pytest_flops.engines.jax.analysis.scopes import MARKER, ModuleCall, Scopes
 from pytest_flops.engines.jax.tracing.arguments import Arguments, Containers
 from pytest_flops.engines.jax.tracing.interception import Interceptor, Weights
 from pytest_flops.model.tree import Tree
@@ -21,7 +21,7 @@ class Running(NamedTuple):
 
     module: object
     method: str
-    call: Call
+    call: ModuleCall
 
 
 class ModuleCalls:
@@ -68,7 +68,7 @@ class ModuleCalls:
         if paths is None or (outer and is_same and _is_part_of(outer, module, method)):
             return function(*args, **kwargs)
         inputs = self._containers.specs_in(arguments)
-        call = Call(paths, type(module).__name__, inputs, is_relative=is_relative)
+        call = ModuleCall(paths, type(module).__name__, inputs, is_relative=is_relative)
         call.is_counted = not is_rehearsal and self._is_call(module, method, arguments)
         if outer is not None and is_same:  # a lifted transform has cloned the module
             outer.call.is_counted, outer.call.kind = False, call.kind
