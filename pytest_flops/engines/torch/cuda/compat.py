@@ -14,6 +14,7 @@ from packaging.version import Version
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
+from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.compat import decompose, has_kernel
 
@@ -54,6 +55,16 @@ def allow_foreach_kernels(patches: Patches, cls: type) -> None:
         types = importlib.import_module(module)._foreach_supported_types
         types.append(cls)
         patches.callback(types.remove, cls)
+
+
+def skip_random_tracker(patches: PatchTable) -> None:
+    """DTensor warns that it cannot give each rank of a CPU mesh its own random numbers."""
+    module = "torch.distributed.tensor._random"
+
+    def install() -> None:
+        patches.intercept(f"{module}.is_rng_supported_mesh", lambda original, mesh: False)
+
+    patches.when_imported("torch.distributed.tensor", install)
 
 
 def uses_tf32(is_convolution: bool) -> bool:

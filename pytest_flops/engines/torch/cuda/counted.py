@@ -20,6 +20,7 @@ from pytest_flops.model.operation import Kernel, Operation
 from pytest_flops.model.trace import Block
 
 _COPIES = frozenset({"copy", "_to_copy", "_foreach_copy"})
+_NUMBER_BYTES = 8  # One number that is read back, such as a loss, has not been offloaded.
 _FIRST_LANE = 100  # The lanes below this are those of collectives.
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _TF32_KERNELS = (Kernel.PRODUCT, Kernel.CONVOLUTION)
@@ -73,7 +74,7 @@ class CountedGpu(Gpu):
         self._has_host_tensors |= on_host
         if (block := storage.block) is not None:
             block.is_on_host = on_host
-            is_scratch = on_host and not storage.is_derived
+            is_scratch = on_host and not (storage.is_derived and storage.nbytes > _NUMBER_BYTES)
             (self._scratch.add if is_scratch else self._scratch.discard)(block)
 
     def made_from_data(self, tensor: torch.Tensor, on_host: bool) -> None:
@@ -136,7 +137,8 @@ class CountedGpu(Gpu):
             return operation
         is_mixed = len(hosts) < len(reads) + len(writes)
         for storage in writes:
-            if storage.is_on_host and (is_mixed or storage.is_derived) and storage.block:
+            is_offloaded = (is_mixed or storage.is_derived) and storage.nbytes > _NUMBER_BYTES
+            if is_offloaded and storage.block is not None:
                 self._scratch.discard(storage.block)
         if not is_mixed:
             return _on_host(operation)

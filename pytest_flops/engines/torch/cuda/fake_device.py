@@ -16,7 +16,7 @@ from pytest_flops.devices import Device
 from pytest_flops.engines.shared import patching
 from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patch_table import PatchTable
-from pytest_flops.engines.torch.cuda import emulation, gpu, idle, translation
+from pytest_flops.engines.torch.cuda import compat, emulation, gpu, idle, translation
 from pytest_flops.engines.torch.distributed import mesh
 from pytest_flops.engines.torch.distributed.compat import FAKE_BACKEND
 
@@ -46,6 +46,7 @@ def _patch_building(patches: PatchTable) -> None:
     if not dist.is_available():
         return
     patches.intercept(dist.init_process_group, functools.partial(_start_ranks, patches))
+    compat.skip_random_tracker(patches)
     patches.intercept(mesh.init_device_mesh, _with_cpu_at(0))
     patches.wrap(mesh.DeviceMesh, "__init__", _with_cpu_at(1))
     patches.set(mesh.DeviceMesh, "device_type", _DeviceType(mesh.DeviceMesh))
