@@ -115,8 +115,8 @@ def test_a_watched_training_step_has_the_matmuls_of_a_count(make, options):
         model(x).square().mean().backward()
         optimizer.step()
     report = watched.report
-    assert by_module(report) == by_module(counted)
-    assert report.own.forward > 10 * counted.params  # AdamW's arithmetic
+    assert by_module(report) == by_module(counted) | {"optimizer": (0, 0)}
+    assert report["optimizer"].forward > 10 * counted.params  # AdamW's arithmetic
     assert (report.executed, report.uncounted) == (True, [])
     assert not torch.equal(weight, before)
 
