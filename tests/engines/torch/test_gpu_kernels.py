@@ -151,9 +151,13 @@ def test_dropout_is_fused_unless_it_is_in_place(count, in_place, kept):
     assert report.activation_bytes == kept * N
 
 
+def test_log_sigmoid_keeps_only_its_input(count):
+    assert count.using(input_grads=True)(nn.LogSigmoid(), X).activation_bytes == 2 * N
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_watching_does_not_change_what_these_kernels_compute(dtype):
-    layers = nn.Linear(8, 8), nn.Dropout(0.3), nn.LayerNorm(8), nn.BatchNorm1d(8)
+    layers = nn.Linear(8, 8), nn.Dropout(0.3), nn.LayerNorm(8), nn.BatchNorm1d(8), nn.LogSigmoid()
     model, x = nn.Sequential(*layers).to(dtype), torch.randn(16, 8, dtype=dtype)
 
     def gradient(block):
@@ -207,6 +211,15 @@ def test_autocast_reaches_the_parts_of_cross_entropy():
 
     report = on("cuda", input_grads=True)(call, X, spec(64, dtype="int64"))
     assert report.activation_bytes == (2 + 4) * N + 8 * 64 + 4  # The last are targets and a weight.
+
+
+def test_compiled_code_gets_the_same_autocast():
+    def call(x):
+        with torch.autocast("cuda", BF16):
+            return torch.cat([x, x.float()]).bfloat16().softmax(-1)
+
+    report = on("a100", input_grads=True)(torch.compile(call), X)
+    assert (report.outputs[0].dtype, report.notes) == ("float32", [])
 
 
 @pytest.mark.parametrize(("is_cached", "casts"), [(True, 1), (False, 3)])

@@ -132,7 +132,7 @@ def has_cuda_autocast(op: OpOverload) -> bool:
 
 
 def below_cpu_autocast(keys: Any) -> object:
-    return keys.remove(_C.DispatchKey.AutocastCPU)
+    return keys & _C._dispatch_keyset_full_after(_C.DispatchKey.AutocastCPU)
 
 
 def without_cpu_autocast() -> contextlib.AbstractContextManager[object]:

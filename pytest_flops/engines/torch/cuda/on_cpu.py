@@ -83,6 +83,15 @@ def _dropout_backward(kernel: _Function, call: Call) -> object:
     return call[0] * call["mask"].to(call[0].dtype, copy=True).div_(1 / call["scale"])
 
 
+def _log_sigmoid(kernel: _Function, call: Call) -> object:
+    return kernel(call[0])[0], call[0].new_empty(0)
+
+
+def _log_sigmoid_backward(kernel: _Function, call: Call) -> object:
+    """The CPU's kernel reads a buffer from the forward pass, which a GPU does not keep."""
+    return kernel(call[0], call[1], torch.ops.aten.log_sigmoid_forward(call[1])[1])
+
+
 def _norm(kernel: _Function, call: Call) -> object:
     """A GPU keeps the statistics in float32 at least, and those of batch norm in eval mode too."""
     result, *statistics = kernel(*call.args)
@@ -107,6 +116,8 @@ def _norm_backward(kernel: _Function, call: Call) -> object:
 _ADAPTERS: dict[str, Callable[[_Function, Call], object]] = {
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
+    "log_sigmoid_forward": _log_sigmoid,
+    "log_sigmoid_backward": _log_sigmoid_backward,
     "native_dropout": _dropout,
     "native_dropout_backward": _dropout_backward,
     **dict.fromkeys(("native_layer_norm", "native_batch_norm"), _norm),

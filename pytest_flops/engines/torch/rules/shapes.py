@@ -190,6 +190,9 @@ _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_thnn_fused_gru_cell_backward": _gru_cell_backward,
+    # A GPU keeps no buffer for the backward pass, where a CPU keeps one number for each element.
+    "log_sigmoid_forward": lambda call: (torch.empty_like(call[0]), call[0].new_empty(0)),
+    "log_sigmoid_backward": lambda call: torch.empty_like(call["self"]),
     "_grouped_mm": _grouped_product,
     "addmm": _addmm,
     "convolution": _convolution,
