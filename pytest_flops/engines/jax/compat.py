@@ -29,7 +29,7 @@ _names: Any = importlib.import_module("jax._src.source_info_util")
 
 
 def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
-    """The Jaxpr of a ClosedJaxpr, which newer versions no longer tell apart."""
+    """Return the Jaxpr of a ClosedJaxpr. Newer versions of JAX have one class for both."""
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
@@ -38,7 +38,7 @@ def consts_of(jaxpr: object) -> Sequence[object]:
 
 
 def jaxprs_of(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    """The jaxprs among an equation's parameters."""
+    """Yield the jaxprs among an equation's parameters."""
     for value in eqn.params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Jaxpr | ClosedJaxpr):
@@ -46,15 +46,15 @@ def jaxprs_of(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 
 def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: Sequence[JaxprEqn], **rest: object) -> Jaxpr:
-    """A copy of the same kind, open or closed."""
+    """Return a copy of a jaxpr with other equations. A closed jaxpr stays closed."""
     inner = opened(jaxpr)
     changed: Jaxpr = inner.replace(eqns=list(eqns), **rest)
-    closed: Any = jaxpr  # newer versions have one class for both
+    closed: Any = jaxpr  # Newer versions have one class for both.
     return changed if inner is jaxpr else closed.replace(jaxpr=changed)
 
 
 def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> Jaxpr:
-    """Every input is kept."""
+    """Remove the equations that the used outputs do not need. Every input is kept."""
     return partial_eval.dce_jaxpr(jaxpr, list(used_outputs), instantiate=True)[0]
 
 
@@ -72,14 +72,14 @@ def with_outputs(jaxpr: Jaxpr, outvars: Sequence[Var | Literal]) -> Jaxpr:
 def new_jaxpr(
     like: Jaxpr, invars: Sequence[Var], outvars: Sequence[Var], eqns: Sequence[JaxprEqn]
 ) -> Jaxpr:
-    """One without constants or effects."""
+    """Return a jaxpr that has neither constants nor effects."""
     return Jaxpr((), invars, outvars, eqns, debug_info=like.debug_info.with_unknown_names())
 
 
 def evaluate(
     jaxpr: Jaxpr, consts: Sequence[object], arguments: Sequence[object]
 ) -> list[jax.Array]:
-    """Each equation keeps its name stack."""
+    """Bind a jaxpr's equations to these arguments. Each equation keeps its name stack."""
     return list(_core.eval_jaxpr(jaxpr, consts, *arguments))
 
 
@@ -100,7 +100,7 @@ def source_file(jaxpr: Jaxpr | ClosedJaxpr) -> str:
 
 
 def expanded(eqn: JaxprEqn) -> ClosedJaxpr:
-    """The jaxpr that a high-level primitive stands for."""
+    """Return the jaxpr that a high-level primitive stands for."""
 
     def lowered(*operands: jax.Array) -> object:
         return eqn.primitive.to_lojax(*operands, **eqn.params)
@@ -109,16 +109,16 @@ def expanded(eqn: JaxprEqn) -> ClosedJaxpr:
 
 
 def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many after those are carried."""
-    if "ft_in" in eqn.params:  # JAX 0.11 and later
+    """Return how many of a scan's operands are constants, and how many after those are carried."""
+    if "ft_in" in eqn.params:  # JAX 0.11 and later have this parameter.
         consts, carry, _ = eqn.params["ft_in"].unpack()
         return len(consts), len(carry)
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
 def mapped_axes(eqn: JaxprEqn) -> dict[object, int]:
-    """The sizes of the named axes that a `shard_map` or a `pmap` maps over."""
-    if eqn.primitive.name == "xla_pmap":  # newer versions spell it with shard_map
+    """Return the sizes of the named axes that a `shard_map` or a `pmap` maps over."""
+    if eqn.primitive.name == "xla_pmap":  # Newer versions spell `pmap` with `shard_map`.
         return {eqn.params["axis_name"]: eqn.params["axis_size"]}
     axes = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", ()))
     return {axis: eqn.params["mesh"].shape[axis] for axis in axes}
@@ -129,7 +129,7 @@ def manual_shards(eqn: JaxprEqn) -> list[int]:
 
 
 def has_manual_axes(aval: AbstractValue) -> bool:
-    """Whether it is the type of one device's shard, inside a `shard_map`."""
+    """Return whether a type is that of one device's shard, inside a `shard_map`."""
     return isinstance(aval, ShapedArray) and bool(aval.sharding.mesh.manual_axes)
 
 
@@ -154,7 +154,10 @@ def abstract_array(aval: Any, sharding: Sharding) -> jax.ShapeDtypeStruct:
 
 
 class StackEntry(Protocol):
-    """A named scope or a transform. Each entering makes a new one, which transforms keep."""
+    """A named scope or a transform in an equation's name stack.
+
+    JAX makes a new entry each time that a scope is entered, and transforms keep that object.
+    """
 
     @property
     def name(self) -> str: ...
@@ -180,7 +183,7 @@ def scope_entry(name: str) -> StackEntry:
 
 
 def is_scope(entry: StackEntry) -> bool:
-    """As opposed to a transform, such as `jvp` or `transpose`."""
+    """Return whether an entry is a named scope, and not a transform such as `jvp`."""
     return isinstance(entry, _names.Scope)
 
 
@@ -188,7 +191,7 @@ def is_scope(entry: StackEntry) -> bool:
 
 
 def bind_placeholder() -> None:
-    """Add an equation that needs no operand, and costs less than any function of `lax`."""
+    """Add an equation without operands to the trace. It binds faster than any function of `lax`."""
     jax.lax.iota_p.bind(dtype=_INT32, shape=(1,), dimension=0, sharding=None)
 
 
@@ -196,19 +199,23 @@ _INT32 = jax.numpy.dtype("int32")
 
 
 def copy_of(array: jax.Array) -> jax.Array:
-    """Unlike `jnp.copy`, it keeps the type as it is, and takes random keys."""
+    """Copy an array. Unlike `jnp.copy`, this keeps a weak type and accepts random keys."""
     copied: jax.Array = jax.lax.copy_p.bind(array)
     return copied
 
 
 def variable_of(tracer: Any) -> Var:
-    """Of an argument of the function that is being traced."""
+    """Return the jaxpr's variable for an argument of the function that is being traced."""
     variable: Var = tracer.val
     return variable
 
 
 def history_of(tracer: Any) -> tuple[Jaxpr, list[object]] | None:
-    """The jaxpr so far, with its constants and this one output. None under `grad` or `vmap`."""
+    """Return the jaxpr that has been traced so far with this tracer as its output, and its
+    constants.
+
+    A tracer of `grad` or `vmap` has no such jaxpr, and gives None.
+    """
     if not isinstance(tracer, _pe.DynamicJaxprTracer):
         return None
     frame = tracer._trace.frame
@@ -222,7 +229,7 @@ def current_trace() -> Any:
 
 
 def enclosing_traces() -> Iterator[str]:
-    """What each of the traces around the running code is for, from the innermost."""
+    """Yield the purpose of each trace around the running code, starting with the innermost."""
     trace = current_trace()
     while trace is not None:
         if isinstance(trace, _pe.JaxprTrace):
@@ -251,7 +258,10 @@ def on_linearize(patches: Patches, listener: Callable[[Sequence[jax.Array]], Non
 
 
 def use_own_trace_caches(patches: Patches) -> None:
-    """JAX would keep a count's traces for as long as their functions live, and never read them."""
+    """Keep a count's traces out of JAX's caches.
+
+    JAX would hold them for as long as their functions live, although nothing reads them again.
+    """
     # These caches drop an entry with its function, so they get a stand-in that dies with the count.
     stand_in = functools.cache(functools.partial)
     patches.callback(stand_in.cache_clear)
@@ -282,7 +292,11 @@ def named_axes(sizes: Mapping[str, int]) -> AbstractContextManager[object]:
 
 
 def is_unbound_axis(error: NameError) -> bool:
-    """JAX has no type for it, and removes its own frames from the traceback."""
+    """Return whether JAX raised this error for an axis name that nothing binds.
+
+    Only the text can tell, since the error has no class of its own and JAX removes its frames from
+    the traceback.
+    """
     return error.name is None and "unbound axis name" in str(error).lower()
 
 

@@ -1,4 +1,4 @@
-"""Wiring the parts together for one count, and tracing again when an adapter asks for it."""
+"""This module wires the parts of one count together, and traces again when that can help."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ from pytest_flops.model.options import Options
 from pytest_flops.model.tree import Tree
 
 _log = logging.getLogger(__name__)
-# Part of every jit cache's key, so that a count neither reads nor spoils the user's traces.
+# This is part of every jit cache's key, so that a count neither reads nor spoils the user's traces.
 _TRACE_KEY = jax.make_user_context()
-# What JAX and the libraries raise for trees whose structures differ.
+# JAX and the libraries raise these errors for trees whose structures differ.
 _MISMATCHES = (ValueError, TypeError, KeyError, AssertionError)
 # A model needs one restart to read values, and one for each random stream that it asks for.
 _MOST_RESTARTS = 16
@@ -167,7 +167,7 @@ def _configure(patches: Patches, options: Options) -> None:
     patches.enter_context(_TRACE_KEY(object()))
     compat.use_own_trace_caches(patches)
     patches.enter_context(jax.disable_jit(False))
-    patches.enter_context(jax.check_tracer_leaks(False))  # we keep some, on purpose
+    patches.enter_context(jax.check_tracer_leaks(False))  # We keep some tracers on purpose.
     if options.axes:
         patches.enter_context(compat.named_axes(options.axes))
 

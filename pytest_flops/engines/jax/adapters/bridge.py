@@ -1,4 +1,4 @@
-"""NNX modules behind `nnx.bridge.ToLinen`, which have their paths below it."""
+"""NNX modules behind `nnx.bridge.ToLinen`, whose rows lie below that wrapper's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pytest_flops.engines.jax.tracing.protocol import TraceContext
 
 
 def follow_nnx_in_linen(context: TraceContext) -> None:
-    """`ToLinen` builds its NNX module anew in each call."""
+    """Adopt the NNX module that a `ToLinen` builds anew in each call."""
     instances = Instances(context, FAMILY, Guessing())
 
     def adopt(module: object) -> None:

@@ -24,7 +24,10 @@ from pytest_flops.model.options import Options
 def check(
     model: object, args: Sequence[object], traced: TracedCall, context: TraceContext, scopes: Scopes
 ) -> None:
-    """Refuse a backward pass that would miss such weights. Without one, they are the `params`."""
+    """Refuse a backward pass that would miss the weights which a function holds.
+
+    Without a backward pass, those weights become the `params`.
+    """
     __tracebackhide__ = True
     options = context.options
     if options.step or options.argnums != Options.argnums:
@@ -51,12 +54,14 @@ def check(
 
 
 def holds_shapes(model: object) -> bool:
-    """Whether it refers to a module whose weights have no values."""
+    """Return whether a callable refers to a module whose weights have no values."""
     return any(isinstance(array, jax.ShapeDtypeStruct) for array in _arrays_in(_holders(model)))
 
 
 def _holders(model: object) -> list[object]:
-    """The modules that a callable refers to, and itself if it is an object with attributes."""
+    """Return the modules that a callable refers to, and itself if it is an object with
+    attributes.
+    """
     modules = [item for item in referents(model) if isinstance(item, loaded_types(*MODULE_TYPES))]
     owner = getattr(model, "__self__", model)
     is_plain = isinstance(owner, functools.partial) or nest.is_opaque(type(owner))
@@ -66,7 +71,7 @@ def _holders(model: object) -> list[object]:
 def _held_weights(
     model: object, args: Sequence[object], traced: TracedCall, options: Options, scopes: Scopes
 ) -> list[Array]:
-    """The constants of the trace, if some are used as weights and no argument is."""
+    """Return the constants of the trace, if some of them are used as weights and no argument is."""
     supposed = [item.weight is not None for item in traced.inputs]
     is_bare = not any(supposed) or isinstance(args[0], ARRAYS)
     # A tree that is the only argument may be a batch, or the parameters of a loss on fixed data.
@@ -83,7 +88,7 @@ def _held_weights(
         return []
     parameters = {value for value, is_one in zip(program.inputs, supposed, strict=True) if is_one}
     factors: set[Value] = set()
-    is_parameter = is_input = False  # what the products show the first argument to be
+    is_parameter = is_input = False  # The products show the first argument to be one or the other.
     for instruction, held in _reading(program, constants):
         is_product = instruction.work is not None and instruction.work.matmul > 0
         is_lookup = instruction.eqn.primitive.name == "gather" and bool(own or not parameters)
@@ -102,7 +107,10 @@ def _held_weights(
 def _reading(
     program: Program, constants: Collection[Value]
 ) -> Iterator[tuple[Instruction, set[Value]]]:
-    """Each instruction, with the constants behind those operands that no input has a part in."""
+    """Yield each instruction with the constants that its operands are made of.
+
+    An operand that also depends on an input adds none.
+    """
     made_of = {value: {value} for value in constants}
 
     def behind(value: Value) -> set[Value] | None:

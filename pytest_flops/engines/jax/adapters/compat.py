@@ -20,15 +20,16 @@ from pytest_flops.engines.shared.patching import Patches
 
 
 def is_rehearsing() -> bool:
-    """linen's `scan` first traces its body to find what is constant, and keeps only that."""
-    # Older versions of Flax evaluate it partially.
+    """Return whether linen's `scan` is tracing its body only to find out what is constant."""
+    # Older versions of Flax evaluate the body partially.
     return not {"partial evaluation", "flax scan"}.isdisjoint(compat.enclosing_traces())
 
 
 def tell_jitted_siblings_apart(patches: Patches) -> None:
-    """`nn.jit` would reuse one module's trace, with its path, for an equal sibling.
+    """Put a module's path into the key of `nn.jit`'s cache.
 
-    It would also reuse a rehearsal's trace for the real thing.
+    It would otherwise reuse one module's trace, with its path, for an equal sibling, and the trace
+    of a rehearsal for the real call.
     """
 
     def with_path(original: Callable[[object], object], module: Any) -> object:
@@ -38,7 +39,10 @@ def tell_jitted_siblings_apart(patches: Patches) -> None:
 
 
 def skip_parameter_checks(patches: Patches) -> None:
-    """linen traces each initialiser again to check a shape, which takes most of a layer's time."""
+    """Stop linen from tracing each initialiser again to check a shape.
+
+    That check takes most of the time that a layer needs.
+    """
 
     def param(
         original: Callable[..., object], scope: Any, name: str, *args: object, **kwargs: object
@@ -54,7 +58,7 @@ def skip_parameter_checks(patches: Patches) -> None:
 
 
 def share_initial_values(patches: Patches) -> None:
-    """For an `init` that is asked only for shapes: equal initialisers are traced once."""
+    """Trace equal initialisers only once, in an `init` that is asked only for shapes."""
     values: dict[object, object] = {}
 
     def param(
@@ -88,7 +92,10 @@ def _is_hashable(value: object) -> bool:
 
 
 def attach_to_equinox(module: object, label: str) -> None:
-    """Flattening keeps no attributes but fields, and the five that `functools.wraps` sets."""
+    """Put a label on a module, in its `__doc__`.
+
+    Equinox's flattening keeps only fields, and the five attributes that `functools.wraps` sets.
+    """
     cls = type(module)
     named = {
         "__module__": cls.__module__,
@@ -118,7 +125,7 @@ def on_bridged_call(patches: Patches, listener: Callable[[object], None]) -> Non
 
 
 def haiku_function(transformed: Any) -> Callable[..., object]:
-    """The function that `hk.transform` was given."""
+    """Return the function that `hk.transform` was given."""
     function: Callable[..., object] | None = getattr(transformed.init, "_original_fn", None)
     if function is None:
         raise ArgumentError(
@@ -129,7 +136,7 @@ def haiku_function(transformed: Any) -> Callable[..., object]:
 
 
 def haiku_parameters(module: Any) -> Iterator[Array]:
-    """`params_dict` is a method, which would be intercepted as a call of the module."""
+    """Yield a module's parameters. Its own `params_dict` would be intercepted as a call of it."""
     params = importlib.import_module("haiku._src.base").current_frame().params
     for name, bundle in params.items():
         if f"{name}/".startswith(f"{module.module_name}/"):
@@ -137,7 +144,7 @@ def haiku_parameters(module: Any) -> Iterator[Array]:
 
 
 def haiku_parameter_owners() -> Set[str]:
-    """The modules that have parameters in the innermost `hk.transform`."""
+    """Return the names of the modules that have parameters in the innermost `hk.transform`."""
     owners: Set[str] = importlib.import_module("haiku._src.base").current_frame().params.keys()
     return owners
 
@@ -147,7 +154,7 @@ def is_haiku_lift(module: object) -> bool:
 
 
 def drop_haiku_scopes(patches: Patches) -> None:
-    """Haiku names a scope for each module and method, which would spell a second set of paths."""
+    """Drop the scopes that Haiku names for modules and methods, which would double each path."""
     method = importlib.import_module("haiku._src.module").run_interceptors
 
     def named_call(original: Callable[..., object], fun: object, **options: object) -> object:
@@ -158,7 +165,7 @@ def drop_haiku_scopes(patches: Patches) -> None:
 
 
 def keras_variables(layer: Any) -> Iterator[tuple[object, Role | None]]:
-    """A layer's own. Its random state has no role."""
+    """Yield a layer's own variables with their roles. Its random state has no role."""
     for variable, is_parameter in own_variables(layer):
         frozen = Role.FROZEN if is_parameter else Role.BUFFER
         yield variable, Role.TRAINABLE if variable.trainable else frozen
@@ -167,7 +174,7 @@ def keras_variables(layer: Any) -> Iterator[tuple[object, Role | None]]:
 
 
 def keras_array(variable: Any) -> Array:
-    """The stored value, or the shape of one that has none yet."""
+    """Return a variable's stored value, or only its shape if it has no value yet."""
     value: Array | None = variable._value
     return jax.ShapeDtypeStruct(variable.shape, variable.dtype) if value is None else value
 
@@ -178,7 +185,7 @@ def has_unbuilt_keras_layers(model: Any) -> bool:
 
 @contextlib.contextmanager
 def keras_variables_deferred() -> Iterator[None]:
-    """Keras would later allocate the variables that are made in a stateless scope."""
+    """Stop Keras from later allocating the variables that are made in a stateless scope."""
     state = importlib.import_module("keras.src.backend.common.global_state")
     waiting = state.get_global_attribute("uninitialized_variables")
     state.set_global_attribute("uninitialized_variables", [])

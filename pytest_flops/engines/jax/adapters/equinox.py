@@ -1,4 +1,4 @@
-"""Equinox."""
+"""The modules of Equinox, whose arrays are their attributes."""
 
 from __future__ import annotations
 

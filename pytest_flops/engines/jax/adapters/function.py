@@ -77,11 +77,11 @@ class FunctionAdapter:
             return sorted(set(positions))
         if args and training_state.is_graph_definition(args[0]):
             return [1][: len(args) - 1] + self._holders(args, start=2)
-        # A step shows what it trains, so its models may be anywhere.
+        # A step shows which arrays it trains, so its models may be in any argument.
         return (self._holders(args) if options.step else []) or [0][: len(args)]
 
     def _holders(self, args: Sequence[object], start: int = 0) -> list[int]:
-        """The positions of the arguments that are known to hold parameters."""
+        """Return the positions of the arguments that are known to hold parameters."""
 
         def holds_parameters(part: Part) -> bool:
             if self._containers.is_variable(part.value):
@@ -106,7 +106,9 @@ class FunctionAdapter:
         )
 
     def _modules(self, arguments: Arguments) -> Iterator[tuple[Instances, str, object]]:
-        """Those among the parameters. A single one's paths need no prefix."""
+        """Yield the modules among the parameters with their paths. A single module
+        needs no prefix.
+        """
         modules = [
             ([str(position)] * (len(self._positions) > 1) + part.path, part.value)
             for position in self._positions
@@ -134,7 +136,9 @@ class FunctionAdapter:
         return Holdings(weights)
 
     def _loose_weights(self, arguments: Arguments) -> Iterator[Weight]:
-        """Those outside modules. An optimizer's state may be in any argument."""
+        """Yield the weights outside modules, and an optimizer's state, which may be in any
+        argument.
+        """
         inputs = len(list(self._containers.arrays_in(arguments)))
         for position, argument in enumerate([*arguments[0], *arguments[1].values()]):
             narrow, other = self._roles_of_integers(argument, inputs)
@@ -181,7 +185,9 @@ class FunctionAdapter:
         return Role.BUFFER if role is Role.TRAINABLE and part.role is Role.BUFFER else role
 
     def inputs(self, arguments: Arguments) -> object:
-        """A tree of parameters is the model; a bare array may as well be its input."""
+        """Return the inputs. A bare array among the parameters is listed too, since it
+        may be one.
+        """
         args, kwargs = self.in_order(arguments)
         kept = [
             arg
@@ -204,6 +210,6 @@ class FunctionAdapter:
 
 
 def _inside_model(keys: Sequence[str], known: Collection[str]) -> Sequence[str]:
-    """The state of `(model, optimizer)` has more keys in front than the model's own paths."""
+    """Drop the keys that the state of `(model, optimizer)` has in front of the model's paths."""
     suffixes = (keys[start:] for start in range(len(keys)))
     return next(itertools.dropwhile(lambda rest: ".".join(rest) not in known, suffixes), keys)

@@ -29,7 +29,8 @@ def is_model(model: object) -> bool:
 
 
 def follow_modules(context: TraceContext) -> None:
-    lifts: list[tuple[str, set[str]]] = []  # the path of each, and its modules with parameters
+    # Each lifted transform has its path, and the names of its modules with parameters.
+    lifts: list[tuple[str, set[str]]] = []
 
     def on_method(
         run: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], call: Any
@@ -66,7 +67,7 @@ class HaikuAdapter:
     is_function = False
 
     def __init__(self, model: object) -> None:
-        # One form for functions with and without state or a random key.
+        # The plain function is the same with and without state or a random key.
         self._function = compat.haiku_function(model)
 
     def begin(self, context: TraceContext, arguments: Arguments) -> object:

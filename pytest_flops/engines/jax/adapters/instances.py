@@ -28,18 +28,19 @@ class Guessing(NamedTuple):
     """How a trace recognises the copies that transforms make of modules."""
 
     attaches_paths: bool = False
-    ruled_out: frozenset[str] = frozenset()  # modules that the model calls as themselves
+    # The model calls these modules directly, so no copy stands for them.
+    ruled_out: frozenset[str] = frozenset()
 
 
 class Family(NamedTuple):
     """What differs between the libraries whose modules hold their children and weights."""
 
     module_type: type
-    # What one of a module's attributes is for, given the module and the attribute.
+    # This tells the role of one of a module's attributes, given the module and the attribute.
     role: Callable[[object, object], Role | None]
-    attach: Callable[[Any, str], None]  # a label that copies keep
+    attach: Callable[[Any, str], None]  # This gives a module a label that its copies keep.
     attached: Callable[[Any], Any]
-    evaluation_flags: tuple[str, ...]  # attributes that are True in evaluation mode
+    evaluation_flags: tuple[str, ...]  # These attributes are True in evaluation mode.
     on_assembly: Callable[[TraceContext, Callable[[Any], None]], None] | None = None
 
 
@@ -52,14 +53,17 @@ class Instances:
         self._family = family
         self._attaches_paths, self._ruled_out = guessing
         self._known: dict[int, tuple[Any, tuple[str, ...]]] = {}
-        self._catalogue: dict[str, Any] = {}  # the user's own modules, by first path
-        self._first_path: dict[str, str] = {}  # of each repeat of a shared module
+        # These are the user's own modules, by their first path.
+        self._catalogue: dict[str, Any] = {}
+        # Each later path of a shared module leads to its first one.
+        self._first_path: dict[str, str] = {}
         self._followed: set[type] = set()
         self._modes: set[bool] = set()
         self._guessed: set[int] = set()
         self.surely_called: set[str] = set()
-        self.weight_paths: set[str] = set()  # of the catalogued modules' other attributes
-        self.traced_copies: dict[int, Any] = {}  # by the identity of the user's own module
+        # These are the paths of the attributes that are not modules.
+        self.weight_paths: set[str] = set()
+        self.traced_copies: dict[int, Any] = {}  # The key is the id of the user's own module.
 
     @property
     def had_to_guess(self) -> bool:
@@ -90,7 +94,9 @@ class Instances:
         return found
 
     def weights(self, module: object, path: str) -> list[Weight]:
-        """Those of a traced copy of the catalogued module at `path`, and of all below it."""
+        """Return the weights of a traced copy of the module at `path`, and of all
+        modules below it.
+        """
         found: list[Weight] = []
         pending, seen = [(module, path)], {id(module)}
         while pending:
@@ -147,7 +153,7 @@ class Instances:
                     self.adopt(part, firsts)
 
     def adopt_assembled(self, module: Any) -> None:
-        """A plain function has built its model from state."""
+        """Adopt the model that a plain function has built from its state, as with `nnx.merge`."""
         is_root = isinstance(module, self._family.module_type) and not self._context.modules.running
         if is_root and not self._catalogue:
             self.catalogue(module, "")
@@ -155,7 +161,7 @@ class Instances:
             self.adopt(module, ("",))
 
     def adopt_inner(self, module: object, paths: tuple[str, ...]) -> None:
-        """A module of another library has built this one, to run in its place."""
+        """Adopt a module that a module of another library has built, to run in its place."""
         mode = self._context.tree.training
         for path in paths:
             self.catalogue(module, path)
@@ -186,7 +192,10 @@ class Instances:
         return paths
 
     def _look_alikes(self, module: Any) -> tuple[str, ...]:
-        """The shallowest modules of its class and shapes, below the caller if there are any."""
+        """Return the paths of the modules that a copy may stand for.
+
+        These are the shallowest ones of its class and shapes, below the caller if there are any.
+        """
 
         def shapes(item: Any) -> list[tuple[int, ...]]:
             return sorted(array.shape for array in self.parameters(item))
@@ -236,7 +245,9 @@ class Instances:
         return wrapper
 
     def follow_declared_classes(self) -> None:
-        """A module that the model makes on the fly may have a rule too."""
+        """Follow each class that has a declared cost, since the model may make modules
+        as it runs.
+        """
         for rule in self._context.rules.classes(self._family.module_type):
             self._follow(rule.target)
 

@@ -33,7 +33,8 @@ class _StatelessCalls:
     def __init__(self, context: TraceContext) -> None:
         self._context = context
         self._layers = _Layers(context)
-        self._lists: list[list[Weight]] = []  # the variables that each list stands for
+        # These are the variables that each list of values stands for.
+        self._lists: list[list[Weight]] = []
         context.patches.wrap(keras.Layer, "stateless_call", self._on_call)
         context.patches.wrap(keras.Optimizer, "stateless_apply", self._on_apply)
 
@@ -58,7 +59,7 @@ class _StatelessCalls:
         return original(optimizer, *args, **kwargs)
 
     def placed(self, weights: Sequence[Weight]) -> Sequence[Weight]:
-        """A list has no names, so it is known by its shapes, in order."""
+        """Match a function's weights to variables. A list has no names, so its shapes must tell."""
         if not self._lists:
             return weights
         # The lists also hold counters and random state, which no variable of a layer stands for.
@@ -88,7 +89,8 @@ class _Layers:
     def __init__(self, context: TraceContext) -> None:
         self._context = context
         self.paths: dict[int, str] = {}
-        self.variables: dict[int, tuple[Any, Role | None, str]] = {}  # each with its layer's path
+        # Each variable has its role and its layer's path.
+        self.variables: dict[int, tuple[Any, Role | None, str]] = {}
         context.patches.wrap(keras.Layer, "__call__", self._on_call)
 
     def catalogue(self, layer: Any, path: str) -> None:
@@ -105,7 +107,7 @@ class _Layers:
             self.variables.setdefault(id(variable), (variable, role, path))
 
     def weights(self, variables: Iterable[object], arrays: Iterable[Array]) -> list[Weight]:
-        """Without random state, or a metric's."""
+        """Return the layers' weights among these variables, without random state or a metric's."""
         found = []
         for given, array in zip(variables, arrays, strict=True):
             if id(given) not in self.variables:
@@ -157,7 +159,9 @@ class KerasAdapter:
         return list(map(compat.keras_array, self._variables))
 
     def _build(self, context: TraceContext, arguments: Arguments) -> None:
-        """The count's snapshot of the model undoes this."""
+        """Build the model without values. The count's snapshot of the model undoes this
+        afterwards.
+        """
         __tracebackhide__ = True
         options = context.options
         packed = Packed(arguments, context.containers, options.dims)
@@ -169,7 +173,7 @@ class KerasAdapter:
 
         with compat.keras_variables_deferred(), keras.StatelessScope(initialize_variables=False):
             if self._callee is self._model and not options.given(("method", "setup")):
-                # As Keras does it, so that `build` may compute real tables.
+                # Keras builds on symbols too, which lets `build` compute real tables.
                 call(*(keras.KerasTensor(one.shape, str(one.dtype)) for one in packed.arrays))
             else:
                 jax.eval_shape(call, *packed.arrays)

@@ -22,9 +22,9 @@ from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.options import bound_method
 from pytest_flops.model.tree import join_path
 
-# Stands for the parameters of a declared module whose code is not run.
+# This variable stands for the parameters of a declared module whose code is not run.
 _UNSEEN = "flops_unseen"
-# So that a model can update its statistics and its cache.
+# By default a model may update its statistics and its cache.
 _DEFAULT_MUTABLE = DenyList(("params", "intermediates"))
 
 
@@ -41,7 +41,8 @@ class _Follower:
 
     def __init__(self, context: TraceContext) -> None:
         self._context = context
-        # For each `apply` inside a module, whose paths start anew: the paths that they are below.
+        # Paths start anew in an `apply` inside a module. Each entry has the paths that they go
+        # below.
         self._prefixes: list[tuple[str, ...] | None] = []
         patches = context.patches
         patches.enter_context(nn.intercept_methods(self._on_method))
@@ -113,7 +114,10 @@ def _without_sowing(patches: Patches, is_dropped: Callable[[nn.Module], bool]) -
 
 
 def _has_default_mutability(module: nn.Module) -> bool:
-    """Not so inside the model's own `apply`, which may read what is sown."""
+    """Return whether the count's default decides what is mutable.
+
+    It does not inside the model's own `apply`, which may read what is sown.
+    """
     return module.is_mutable_collection(_UNSEEN) and not module.is_mutable_collection(
         "intermediates"
     )
@@ -147,7 +151,7 @@ class LinenAdapter:
             if variables is not None:
                 return variables
         variables = self._initialised(context, arguments)
-        compat.skip_parameter_checks(context.patches)  # these shapes came from the initialisers
+        compat.skip_parameter_checks(context.patches)  # These shapes came from the initialisers.
         return variables
 
     def _initialised(self, context: TraceContext, arguments: Arguments) -> dict[str, Any]:
@@ -168,7 +172,7 @@ class LinenAdapter:
             compat.share_initial_values(patches)
             variables = dict(jax.eval_shape(initialise, *packed.arrays))
         if options.setup is not None:
-            variables.pop("cache", None)  # setup makes it, as it did just now
+            variables.pop("cache", None)  # `setup` will make the cache again.
         return variables
 
     def run(self, held: Any, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
@@ -198,7 +202,10 @@ class LinenAdapter:
         return iter(())
 
     def recovery(self, error: Exception) -> str | None:
-        """Most random streams fall back on `params`, but not inside a lifted transform."""
+        """Add a random stream that the model has asked for.
+
+        Most streams fall back on `params`, but not inside a lifted transform.
+        """
         asked = re.search(r'needs PRNG for "(.*?)"', str(error))
         if not isinstance(error, errors.InvalidRngError) or not asked or asked[1] in self._streams:
             return None

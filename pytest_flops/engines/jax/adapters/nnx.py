@@ -1,4 +1,4 @@
-"""Flax NNX."""
+"""The modules and variables of Flax NNX."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from pytest_flops.engines.jax.tracing.protocol import Role, TraceContext
 _ATTRIBUTE = "_flops_path"
 # Newer versions can also treat objects as trees, which would untie what they share.
 _AS_GRAPH = {"graph": True} if "graph" in inspect.signature(nnx.split).parameters else {}
-_merge = nnx.merge  # from before a trace patches it
+_merge = nnx.merge  # This is the function from before a trace patches it.
 
 
 def _attach(module: Any, label: str) -> None:
-    if not isinstance(module, Mapping | Sequence):  # it would become one of their items
+    if not isinstance(module, Mapping | Sequence):  # The label would become one of their items.
         vars(module)[_ATTRIBUTE] = label
 
 
@@ -59,7 +59,7 @@ def _without_refs(tree: object) -> object:
 
 
 def _without_ref(item: Any) -> object:
-    """A variable that holds its array directly does the same work, and can be differentiated."""
+    """Make a variable hold its array directly. It does the same work, and can be differentiated."""
     modes = {mode: False for mode in ("ref", "hijax") if getattr(item, mode, False) is True}
     if modes:
         return item.copy(**modes)

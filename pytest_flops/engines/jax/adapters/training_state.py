@@ -11,7 +11,7 @@ from pytest_flops.common.loaded import loaded_types
 from pytest_flops.engines.jax.adapters.weights import key_names, segments
 from pytest_flops.engines.jax.tracing.protocol import Role
 
-# The fields of a training state that are the optimizer's.
+# These fields of a training state belong to the optimizer.
 _OPTIMIZER_FIELDS = ("opt_state", "step")
 
 
@@ -19,8 +19,8 @@ class Part(NamedTuple):
     """A leaf of an argument, with what it is if the argument is among the parameters."""
 
     value: object
-    path: list[str]  # within the argument
-    keys: list[str]  # within its collection, as the paths of modules are
+    path: list[str]  # This is the path within the argument.
+    keys: list[str]  # These keys leave out the collection's name, as the paths of modules do.
     role: Role
     is_named_params: bool = False
     outer_keys: int = 0  # This many of the keys lead to the training state or the variables.
@@ -32,7 +32,7 @@ def parts(argument: object, is_leaf: Callable[[object], bool]) -> Iterator[Part]
 
 def _parts(whole: Part, is_leaf: Callable[[object], bool]) -> Iterator[Part]:
     def stops(item: object) -> bool:
-        is_dict = type(item) is dict  # JAX would sort its keys, or fail to
+        is_dict = type(item) is dict  # JAX would sort its keys, or fail to.
         is_state = not whole.is_named_params and _has_collections(item)
         return is_dict or is_state or is_leaf(item) or _is_optax_state(item)
 
@@ -56,7 +56,7 @@ def _below(part: Part, names: list[str], value: object) -> Part:
 def _collections(whole: Part, is_leaf: Callable[[object], bool]) -> Iterator[Part]:
     found = jax.tree.leaves_with_path(whole.value, lambda item: item is not whole.value)
     fields = {".".join(key_names(keys)): value for keys, value in found}
-    if "params" not in fields:  # it is no pytree, or its fields have no names
+    if "params" not in fields:  # The state is no pytree, or its fields have no names.
         yield whole._replace(value=getattr(whole.value, "params", whole.value))
         return
     for name, value in fields.items():
@@ -73,7 +73,7 @@ def _collections(whole: Part, is_leaf: Callable[[object], bool]) -> Iterator[Par
 
 
 def _has_collections(item: object) -> bool:
-    """Whether this is linen's variables or a training state."""
+    """Return whether an item is linen's variables or a training state."""
     if isinstance(item, Mapping):
         return "params" in item and (isinstance(item["params"], Mapping) or "opt_state" in item)
     return hasattr(item, "params") and hasattr(item, "opt_state")

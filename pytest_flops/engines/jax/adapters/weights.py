@@ -15,7 +15,11 @@ def key_names(keys: Sequence[object]) -> list[str]:
 
 
 def segments(name: str) -> list[str]:
-    """Haiku writes `mlp/~/linear` for a child that `__init__` made, and `~f` for a method's."""
+    """Split a Haiku name into the segments of a path.
+
+    Haiku writes `mlp/~/linear` for a child that `__init__` made, and `~f` for a child of the method
+    `f`.
+    """
     if "/" not in name:
         return [name]
     return [part.removeprefix("~") for part in name.split("/") if part != "~"]

@@ -9,7 +9,7 @@ from pytest_flops.engines.jax.rules.compat import file_in_jax
 from pytest_flops.engines.jax.rules.registry import rule
 from pytest_flops.model.operation import FREE, Work
 
-# An explicit list, since some primitives hold jaxprs that never run.
+# The list is explicit, since some other primitives hold jaxprs that never run.
 CALLS = frozenset(
     """
     jit remat2 remat_opt composite run_state run_scoped xla_metadata_call compute_on cudnn_fusion
@@ -18,13 +18,13 @@ CALLS = frozenset(
     fused_call scheduling_group program_order pipeline_body
     """.split()  # noqa: SIM905
 )
-# Where a call keeps its body, which differs between primitives and between versions.
+# A call keeps its body in one of these parameters, depending on the primitive and the version.
 _BODY_PARAMETERS = "jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr", "fun_jaxpr"
 _MATRIX_WORK = "dot_general", "cholesky", "qr", "svd", "eigh"
 
 
 def body_of(eqn: JaxprEqn) -> Jaxpr | None:
-    """None for a primitive that is no call."""
+    """Return the jaxpr that a call runs, or None if the primitive is no call."""
     keys = _BODY_PARAMETERS if eqn.primitive.name in CALLS else ()
     return next((compat.opened(eqn.params[key]) for key in keys if key in eqn.params), None)
 

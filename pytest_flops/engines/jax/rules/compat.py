@@ -21,8 +21,8 @@ _library_primitives: set[Primitive] = set()
 
 @functools.cache
 def is_library_primitive(primitive: Primitive) -> bool:
-    """Whether JAX or Equinox defines it. A user's primitive may have the name of one of theirs."""
-    if primitive not in _library_primitives:  # more of them may have been imported
+    """Return whether JAX or Equinox defines a primitive. A user's own may have the same name."""
+    if primitive not in _library_primitives:  # More modules may have been imported by now.
         for name, module in list(sys.modules.items()):
             if name.startswith(("jax.", "equinox.")) and module is not None:
                 members = list(vars(module).values())
@@ -40,12 +40,15 @@ def _within_jax(filename: str) -> str:
 
 
 def file_in_jax(jaxpr: Jaxpr) -> str:
-    """The file of the function that was traced, within the `jax` package. Empty if outside it."""
+    """Return the file of the traced function within the `jax` package, or "" if it lies outside."""
     return _within_jax(jaxpr.debug_info.func_filename or "")
 
 
 def qualified_name(jaxpr: Jaxpr) -> str:
-    """The name that its source gives a function of JAX. A kernel's own `name=` is no evidence."""
+    """Return the name that a traced function of JAX has in its source file.
+
+    The name in the jaxpr would not do, since a kernel's `name=` replaces it.
+    """
     info = jaxpr.debug_info
     return _functions_by_line(str(info.func_filename)).get(info.func_lineno or 0, "")
 
@@ -68,11 +71,15 @@ class Blocked(NamedTuple):
     """An operand of a `pallas_call`, as its kernel saw it before any `vmap`."""
 
     shape: tuple[int, ...]
-    is_whole: tuple[bool, ...]  # for each axis: every block starts at 0
+    is_whole: tuple[bool, ...]  # This says for each axis whether every block starts at 0.
 
 
 def blocked_operands(eqn: JaxprEqn) -> dict[int, Blocked]:
-    """By position among the equation's operands, which start with grid sizes and indices."""
+    """Return a kernel's blocked operands by their position in the equation.
+
+    The equation's operands start with the sizes of the grid and with scalar indices, which are left
+    out.
+    """
     mapping = eqn.params["grid_mapping"]
     first = mapping.num_dynamic_grid_bounds + mapping.num_index_operands
     found = {}
@@ -86,15 +93,16 @@ def blocked_operands(eqn: JaxprEqn) -> dict[int, Blocked]:
 
 
 def mapped_sizes(eqn: JaxprEqn) -> list[int]:
-    """The axes that `vmap` added to a kernel's grid."""
+    """Return the lengths of the axes that `vmap` added to a kernel's grid."""
     mapping = eqn.params.get("grid_mapping")
     return [mapping.grid[axis] for axis in mapping.vmapped_dims] if mapping else []
 
 
 def tensor_core_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
-    """The accumulator and the left factor of `wgmma` or `tcgen05_mma`, as sliced and transposed.
+    """Return the shapes of the accumulator and the left factor of `wgmma` or `tcgen05_mma`.
 
-    The operands end with the indices of each reference's transforms, in the references' order.
+    Each is a reference that may be sliced or transposed. The operands end with the indices of those
+    transforms, in the order of the references.
     """
     trees = {key: tree for key, tree in eqn.params.items() if key.endswith("_transforms_tree")}
     indices = sum(tree.num_leaves for tree in trees.values() if tree is not None)

@@ -18,14 +18,15 @@ class Bodies(NamedTuple):
 
     runs: list[grids.Run]
     are_alternatives: bool = False
-    is_parallel: bool = False  # the runs are parts of one call, as under vmap
-    is_guess: bool = False  # the number of times is unknown, and was taken as 1
-    is_kernel: bool = False  # the runs are pieces of a kernel, which tell its FLOPs alone
-    shards: int = 1  # the devices that the runs are spread over, which their times include
+    is_parallel: bool = False  # The runs are parts of one call, as under `vmap`.
+    is_guess: bool = False  # The number of runs is unknown, and was taken to be 1.
+    is_kernel: bool = False  # The runs are pieces of a kernel, and tell only its FLOPs.
+    # The runs are spread over this many devices, and their numbers include all of them.
+    shards: int = 1
 
 
 def bodies_of(eqn: JaxprEqn, while_trips: int | None = None) -> Bodies | None:
-    """None for an equation that holds no jaxpr that can be followed."""
+    """Return the jaxprs that an equation runs, or None if it has none that can be followed."""
     name = eqn.primitive.name
     if not is_library_primitive(eqn.primitive):
         return None
@@ -44,7 +45,7 @@ def bodies_of(eqn: JaxprEqn, while_trips: int | None = None) -> Bodies | None:
 
 
 def _labelled(jaxpr: Jaxpr, inherited: dict[str, int]) -> Jaxpr:
-    """The name stacks inside a body start anew, so they lack the labels around it."""
+    """Put an equation's labels on those of its body, whose name stacks start anew."""
     return compat.with_equations(jaxpr, [labels.relabelled(eqn, inherited) for eqn in jaxpr.eqns])
 
 
@@ -66,7 +67,7 @@ def _scan(eqn: JaxprEqn) -> Bodies:
 def _cond(eqn: JaxprEqn) -> Bodies:
     branches = list(compat.jaxprs_of(eqn))
     platforms = list(eqn.params.get("branches_platforms") or ())
-    if None in platforms:  # a choice by device: the default stands for all
+    if None in platforms:  # Without a named device, the default branch stands for all platforms.
         branches = [branches[platforms.index(None)]]
     elif compat.source_file(branches[-1]).endswith("/equinox/_errors.py"):
         branches = branches[:1]  # `eqx.error_if` runs its callback only to end the program.
@@ -106,7 +107,7 @@ def _core_map(eqn: JaxprEqn) -> Bodies:
 
 
 def _loop_of_computed_length(eqn: JaxprEqn) -> Bodies:
-    """A kernel's own runs have replaced those of its loops whose lengths are known."""
+    """Count one step of a kernel's loop. `grids` has already unrolled those of known length."""
     return Bodies([(body, 1) for body in compat.jaxprs_of(eqn)], is_guess=True)
 
 
@@ -117,7 +118,7 @@ def _linear_solve(eqn: JaxprEqn) -> Bodies:
 def _high_level(eqn: JaxprEqn) -> Bodies | None:
     try:
         return Bodies([(compat.opened(compat.expanded(eqn)), 1)])
-    except NotImplementedError:  # it has no expansion, so the walk lists it as uncounted
+    except NotImplementedError:  # The primitive has no expansion, so it is listed as uncounted.
         return None
 
 

@@ -14,7 +14,7 @@ from pytest_flops.model.operation import Work
 
 
 def arithmetic_on(array: ShapedArray, each: int = 1) -> Work:
-    """Integer and boolean work is free."""
+    """Return the cost of `each` operations per element. Integer and boolean work is free."""
     return formulas.elementwise(size(array) * is_inexact(array), each)
 
 

@@ -15,7 +15,7 @@ from pytest_flops.model.tree import Uncounted
 
 _CALLBACKS = "pure_callback", "io_callback", "buffer_callback"
 _DEBUG_CALLBACKS = "debug_callback", "debug_print"
-# JAX's own primitives that run code or a library whose work a jaxpr does not show.
+# These primitives of JAX run code or a library whose work a jaxpr does not show.
 OPAQUE = frozenset(
     """
     call_exported call_tf tpu_custom_call mosaic_gpu_p inline_mgpu inline_mgpu_p conv rnn_fwd
@@ -34,7 +34,9 @@ def is_opaque(primitive: str) -> bool:
 
 
 def kernel_name(primitive: str, params: Mapping[str, Any]) -> str | None:
-    """What a Pallas kernel or a foreign function is declared by."""
+    """Return the name by which a user declares the cost of a Pallas kernel or a foreign
+    function.
+    """
     if primitive in ("pallas_call", "core_map", "mpmd_map"):
         body = params["jaxpr"] if "jaxpr" in params else params["jaxprs"][0]
         return str(params.get("name") or compat.function_name(body))
@@ -42,7 +44,7 @@ def kernel_name(primitive: str, params: Mapping[str, Any]) -> str | None:
 
 
 def unknown_length(eqn: JaxprEqn, path: str) -> Uncounted:
-    """For an equation whose bodies run an unknown number of times."""
+    """Describe the gap that an equation leaves if its bodies run an unknown number of times."""
     name = eqn.primitive.name
     if kernel := kernel_name(name, eqn.params):
         return Uncounted(kernel, path, "its grid has a computed size", target=repr(kernel))
@@ -53,7 +55,10 @@ def unknown_length(eqn: JaxprEqn, path: str) -> Uncounted:
 
 
 def gap_of(eqn: JaxprEqn, path: str) -> Uncounted | None:
-    """For an equation that has neither a rule nor bodies. None if it can hide no FLOPs."""
+    """Describe the gap that an equation leaves if it has neither a rule nor bodies.
+
+    There is none if the equation cannot hide any FLOPs.
+    """
     name = eqn.primitive.name
     if not is_library_primitive(eqn.primitive):
         return Uncounted(name, path, "a custom primitive hides its work", target=repr(name))

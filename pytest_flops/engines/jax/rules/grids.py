@@ -22,18 +22,20 @@ from pytest_flops.engines.jax.rules.registry import work_of
 from pytest_flops.engines.jax.rules.values import MAX_ELEMENTS, Evaluation, Frame, Source, Value
 from pytest_flops.model.operation import FREE
 
-Run = tuple[Jaxpr, int]  # a jaxpr, and the number of times that it runs
-Axes = Sequence[tuple[Sequence[object], int]]  # of a grid: what a kernel calls each, and its length
+Run = tuple[Jaxpr, int]  # This is a jaxpr, with the number of times that it runs.
+# Each axis of a grid has the numbers or names that the kernel calls it by, and its length.
+Axes = Sequence[tuple[Sequence[object], int]]
 
-_MAX_STEPS = 2**15  # of a loop whose counters are followed step by step
+_MAX_STEPS = 2**15  # A loop's counters are followed step by step up to this length.
 
 
 class _Positions(NamedTuple):
     """The places at which a part of a kernel runs."""
 
-    axes: tuple[int, ...] = ()  # the innermost first, since NumPy adds axes in front
+    axes: tuple[int, ...] = ()  # The innermost axis comes first, since NumPy adds axes in front.
     is_live: Value = np.True_  # type: ignore[assignment]
-    share: Fraction = Fraction(1)  # each core's part of a grid that cores split between them
+    # Each core runs this part of a grid that the cores split between them.
+    share: Fraction = Fraction(1)
 
     def runs(self) -> int:
         repeats = math.prod(self.axes) // max(self.is_live.size, 1)
@@ -47,7 +49,7 @@ class _Positions(NamedTuple):
         return self._replace(axes=(length, *self.axes)), index
 
     def stacked(self, steps: Sequence[Value]) -> Value:
-        """The values at each step of a loop, along one more axis."""
+        """Stack the values of each step of a loop along one more axis."""
         rows = np.stack(np.broadcast_arrays(*steps))
         return np.expand_dims(rows, tuple(range(1, len(self.axes) + 2 - rows.ndim)))
 
@@ -56,13 +58,15 @@ _Part = tuple[Frame, _Positions]
 
 
 def kernel_runs(kernel: Jaxpr, axes: Axes) -> list[Run]:
-    """The parts of a kernel, each with its runs over the whole grid."""
+    """Split a kernel into parts, and return each with its number of runs over the whole grid."""
     frame, positions = _over_grid(Frame(kernel, [], Evaluation()), _Positions(), axes)
     return list(_runs(frame, positions, ()))
 
 
 def bodies_on_meshes(eqn: JaxprEqn) -> Iterator[tuple[Jaxpr, Axes]]:
-    """The kernels that `pl.kernel` or `pl.core_map` launches, each with its mesh as a grid."""
+    """Yield the kernels that `pl.kernel` or `pl.core_map` launches, each with its mesh
+    as a grid.
+    """
     meshes = eqn.params.get("meshes") or [eqn.params["mesh"]]
     for body, mesh in zip(compat.jaxprs_of(eqn), meshes, strict=True):
         yield body, [((at, name), length) for at, (name, length) in enumerate(mesh.shape.items())]
@@ -78,7 +82,11 @@ def _over_grid(frame: Frame, positions: _Positions, axes: Axes) -> _Part:
 
 
 def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iterator[Run]:
-    """What cannot be decided stays in the jaxpr, for the ordinary rules of control flow."""
+    """Yield the parts of a frame's jaxpr with their runs.
+
+    A branch or loop that the position does not decide stays in the jaxpr, for the ordinary rules of
+    control flow.
+    """
     kept = []
     skipped = _excluded_branches(frame)
     for eqn in frame.jaxpr.eqns:
@@ -93,7 +101,7 @@ def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iter
         eqn = compat.with_stack(eqn, stack) if scopes else eqn
         pair = frame.indices.get(eqn.params.get("collective_axis"))
         if eqn.primitive.name == "tcgen05_mma" and pair is not None:
-            # Only the first of two blocks issues it, whatever the code says, and it works for both.
+            # Only the first block of a pair issues this instruction, and it multiplies for both.
             first = positions.where(np.remainder(pair, 2) == 0)
             yield compat.with_equations(frame.jaxpr, [eqn]), 2 * first.runs()
         else:
@@ -134,7 +142,9 @@ def _flops_in(eqn: JaxprEqn) -> int:
 
 
 def _holds_work(eqn: JaxprEqn) -> bool:
-    """Whether there is arithmetic in its bodies. Most branches only start or await copies."""
+    """Return whether an equation's bodies do arithmetic. Most branches only start or
+    await copies.
+    """
     return work_of(eqn) is None and not all(map(_is_idle, compat.jaxprs_of(eqn)))
 
 
@@ -146,7 +156,9 @@ def _is_idle(jaxpr: Jaxpr) -> bool:
 
 
 def _parts(frame: Frame, positions: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
-    """The bodies of an equation, and where each runs. None if the position does not tell."""
+    """Return the bodies of an equation with where each runs, or None if the position
+    does not tell.
+    """
     if called := frame.called(eqn):
         return [(called, positions)]
     follow = _FOLLOWERS.get(eqn.primitive.name)
@@ -160,7 +172,8 @@ def _cond(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None:
     if which is not None and np.broadcast(which, at.is_live).size <= MAX_ELEMENTS:
         return [(branch, at.where(which == number)) for number, branch in enumerate(branches)]
     busy = [branch for branch in branches if not _is_idle(branch.jaxpr)]
-    return [(busy[0], at)] if len(busy) == 1 else None  # data decides, so the dearest counts
+    # Data decides the branch, so the only one with work is charged everywhere.
+    return [(busy[0], at)] if len(busy) == 1 else None
 
 
 def _history(steps: Sequence[Frame], at: _Positions, var: Var | Literal) -> Value | None:
@@ -227,7 +240,8 @@ def _pipeline(frame: Frame, at: _Positions, eqn: JaxprEqn) -> list[_Part] | None
     axes = [((number,), length) for number, length in enumerate(grid)]
     body = eqn.params["body_jaxpr"]
     inner, where = _over_grid(frame.inner(body, []), at, axes)
-    if "num_cores" in eqn.params:  # the grid is that of all cores, and the body is given its index
+    # The grid is that of all cores, and the body is given its index as arguments.
+    if "num_cores" in eqn.params:
         where = where._replace(share=where.share / (eqn.params["num_cores"] or 1))
         inner = inner.inner(body, [inner.indices[number] for number in range(len(grid))])
     return [(inner, where)]

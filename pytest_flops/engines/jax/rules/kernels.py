@@ -1,4 +1,4 @@
-"""The attention kernels and grouped products that JAX ships, charged by their formulas.
+"""The attention kernels and grouped products of JAX and tokamax, charged by their formulas.
 
 Their own code would give other figures: it pads blocks, skips some under a mask, and redoes the
 scores in the backward pass. A kernel is known by the source of its function.
@@ -44,7 +44,8 @@ class KnownAttention(NamedTuple):
     """A kernel of either pass. Its first floating-point operands are the query, key and value."""
 
     sizes: Callable[[JaxprEqn], Sizes]
-    gradients: Mapping[str, int] = {}  # the position of each among a backward kernel's results
+    # This has the position of each gradient among a backward kernel's results.
+    gradients: Mapping[str, int] = {}
 
 
 def _sizes_of(query: Sequence[int], keys: int, d_qk: int, d_v: int, eqn: JaxprEqn) -> Sizes:
@@ -53,7 +54,10 @@ def _sizes_of(query: Sequence[int], keys: int, d_qk: int, d_v: int, eqn: JaxprEq
 
 
 def _heads_first(eqn: JaxprEqn) -> Sizes:
-    """The last two axes are tokens and features, in either order. Only tokens come in blocks."""
+    """Read the sizes of a kernel whose last two axes are tokens and features, in either order.
+
+    The axis of tokens is the one that comes in blocks.
+    """
 
     def tokens_and_features(array: compat.Blocked) -> Sequence[int]:
         return array.shape[-2:] if array.is_whole[-1] else array.shape[:-3:-1]
@@ -65,7 +69,7 @@ def _heads_first(eqn: JaxprEqn) -> Sizes:
 
 
 def _tokens_first(eqn: JaxprEqn) -> Sizes:
-    """The axes are batch, tokens, heads and features."""
+    """Read the sizes of a kernel whose axes are batch, tokens, heads and features."""
     blocked = compat.blocked_operands(eqn) if eqn.primitive.name == "pallas_call" else {}
     query, key, value = (
         blocked.get(position, operand(eqn, position)).shape
@@ -76,9 +80,9 @@ def _tokens_first(eqn: JaxprEqn) -> Sizes:
 
 def _cudnn(eqn: JaxprEqn) -> Sizes:
     query, key, value = (operand(eqn, position).shape for position in range(3))
-    keys = key[-2] if eqn.params["layout"] else key[-3]  # layout 1 has heads before tokens
+    keys = key[-2] if eqn.params["layout"] else key[-3]  # Layout 1 has heads before tokens.
     if "fp8" not in eqn.primitive.name and size(pages := operand(eqn, 8)):
-        keys *= pages.shape[-2]  # the keys come in pages, which a table lists for each sequence
+        keys *= pages.shape[-2]  # The keys come in pages, which a table lists for each sequence.
     return _sizes_of(query, keys, key[-1], value[-1], eqn)
 
 
@@ -120,10 +124,13 @@ _TOKAMAX_SPLASH = "/tokamax/_src/ops/experimental/tpu/splash_attention/splash_at
 
 
 def _source_of(eqn: JaxprEqn) -> tuple[str, str] | None:
-    """The file and function of a kernel in the tables, below JAX's wrappers that launch it."""
+    """Return the file and function of a known kernel, looking through the wrappers that
+    launch it.
+    """
     for body in jaxprs_of(eqn):
         file = compat.file_in_jax(body)
-        if source_file(body).endswith(_TOKAMAX_SPLASH):  # It has the functions of JAX's own.
+        # Its functions have the names of JAX's own.
+        if source_file(body).endswith(_TOKAMAX_SPLASH):
             file = _KERNELS_FOLDER + _SPLASH
         if file.startswith(_KERNELS_FOLDER):
             name = compat.qualified_name(body).split(".")
@@ -154,7 +161,7 @@ def attention_in(eqn: JaxprEqn) -> KnownAttention | None:
 
 
 def _is_of_tokamax(eqn: JaxprEqn, label: str) -> bool:
-    """tokamax hides the source of most kernels, so its operations are labelled while they run."""
+    """Return whether a kernel runs in an operation of tokamax that has this label."""
     if eqn.primitive.name == "custom_vmap_call":  # It launches a kernel only if Pallas made it.
         files = map(compat.file_in_jax, jaxprs_of(eqn))
         if not any(file.startswith("_src/pallas/") for file in files):
@@ -216,11 +223,14 @@ def _attention(eqn: JaxprEqn, kernel: KnownAttention) -> Work:
 
 
 def _megablox(eqn: JaxprEqn) -> Work:
-    """Each row meets one expert. A call that holds some of the experts does their share."""
+    """Return the cost of a grouped product, in which each row meets one expert.
+
+    A call that holds only some of the experts does their share of the rows.
+    """
     operands = compat.blocked_operands(eqn)
     rows, other = (operands[position].shape for position in inexact_positions(eqn)[:2])
     out = result(eqn).shape
     held = other[0] if len(other) == 3 else out[-3]
-    experts = operand(eqn, 1).shape[-1] - 1  # the offsets of the groups follow the grid's size
+    experts = operand(eqn, 1).shape[-1] - 1  # The second operand has the groups' offsets.
     work = formulas.product(math.prod((*rows, *compat.mapped_sizes(eqn))), out[-1])
     return Work(work.matmul * held // experts)

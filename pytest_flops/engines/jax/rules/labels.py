@@ -10,13 +10,14 @@ from jax.extend.core import JaxprEqn
 
 from pytest_flops.engines.jax import compat
 
-PREFIX = "flops#"  # of every named scope that is ours
+PREFIX = "flops#"  # Every named scope of ours starts with this.
 
-CONTRACTED = "contracted"  # how many dimensions the original product contracts
-TAPS = "taps"  # positions times kernel elements of the original convolution
-TRIPS = "trips"  # of a `while`, as the values of inputs decide them
-GRADIENTS = "gradients"  # a bit each for the query, key, value and bias that a kernel pays for
-# Of attention over QUERIES x KEYS pairs, a mask leaves LIVE in every OUT_OF.
+CONTRACTED = "contracted"  # The original product contracts this many dimensions.
+TAPS = "taps"  # This is the original convolution's positions times its kernel's elements.
+TRIPS = "trips"  # A `while` makes this many trips, as the values of inputs decide.
+# This has a bit for each gradient that a kernel pays for: query, key, value and bias.
+GRADIENTS = "gradients"
+# Attention has QUERIES times KEYS pairs, of which its mask leaves LIVE in every OUT_OF.
 QUERIES, KEYS, LIVE, OUT_OF = "queries", "keys", "live", "out_of"
 CHARGED_DENSE = "charged_dense"  # The share of LIVE pairs shortens the time, but not the FLOPs.
 # These mark the operations of tokamax, whose kernels cannot be told by their source.
@@ -31,7 +32,7 @@ def labelled(key: str, value: int = 1) -> AbstractContextManager[object]:
 
 
 def labels_of(eqn: JaxprEqn) -> tuple[str, ...]:
-    """All that a rule can learn from an equation beyond its operands and parameters."""
+    """Return an equation's labels. A rule reads nothing else but its operands and parameters."""
     names = (entry.name for entry in compat.stack_of(eqn))
     return tuple(name for name in names if name.startswith(PREFIX) and "=" in name)
 
@@ -41,7 +42,7 @@ def label_of(eqn: JaxprEqn, key: str) -> int | None:
 
 
 def label_among(stack: Iterable[compat.StackEntry], key: str) -> int | None:
-    """The first label is the original equation's."""
+    """Return the first label with this key, which is the one that the original equation got."""
     start = f"{PREFIX}{key}="
     for entry in stack:
         if entry.name.startswith(start):
@@ -50,7 +51,7 @@ def label_among(stack: Iterable[compat.StackEntry], key: str) -> int | None:
 
 
 def relabelled(eqn: JaxprEqn, labels: Mapping[str, int | None]) -> JaxprEqn:
-    """A copy with these labels in place of any that it had. None removes one."""
+    """Return a copy of an equation with these labels replaced. A value of None removes one."""
     starts = tuple(f"{PREFIX}{key}=" for key in labels)
     kept = [entry for entry in compat.stack_of(eqn) if not entry.name.startswith(starts)]
     added = [compat.scope_entry(f"{PREFIX}{key}={n}") for key, n in labels.items() if n is not None]

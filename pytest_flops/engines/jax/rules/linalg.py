@@ -35,7 +35,7 @@ for _name, _primitives in {
 }.items():
     rule(_primitives)(functools.partial(_of_matrix, _name))
 
-rule("qr")(lambda eqn: _of_matrix("qr", eqn).times(2))  # the reflections, then Q
+rule("qr")(lambda eqn: _of_matrix("qr", eqn).times(2))  # It finds reflections, and then Q.
 rule("svd")(lambda eqn: _of_matrix("svd" if eqn.params["compute_uv"] else "svd_values", eqn))
 rule("eigh eigh_jacobi")(functools.partial(_of_matrix, "eigh"))
 

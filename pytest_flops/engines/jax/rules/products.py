@@ -29,11 +29,12 @@ from pytest_flops.model.operation import Work
 
 
 def taps_of(source: Sequence[int], kernel: Sequence[int], params: Mapping[str, Any]) -> int:
-    """A convolution's positions times kernel elements, for one sample and one pair of channels."""
+    """Return a convolution's positions times kernel elements, for one sample and channel pair."""
     layout = params["dimension_numbers"]
     sides = [source[axis] for axis in layout.lhs_spec[2:]]
     widths = [kernel[axis] for axis in layout.rhs_spec[2:]]
-    if all(dilation == 1 for dilation in params["lhs_dilation"]):  # else it is transposed
+    # Otherwise the convolution is transposed.
+    if all(dilation == 1 for dilation in params["lhs_dilation"]):
         settings = params["padding"], params["rhs_dilation"], params["window_strides"]
         sides = [
             max((side + sum(padding) - (width - 1) * dilation - 1) // stride + 1, 0)
@@ -72,7 +73,7 @@ def _product(eqn: JaxprEqn) -> Work:
     original = labels.label_of(eqn, labels.CONTRACTED)
     if len(right) if original is None else original:
         return formulas.product(size(result(eqn)), length, is_complex(result(eqn)))
-    # An outer or elementwise product, or its gradient, which also sums.
+    # This is an outer or elementwise product, or the gradient of one, which also sums.
     return arithmetic_on(result(eqn), 2 * length if right else 1)
 
 

@@ -22,13 +22,14 @@ from pytest_flops.model.spec import dtype_name, widest
 RULES: dict[str, Callable[[JaxprEqn], Work | None]] = {}
 rule = registrar(RULES)
 
-# The operands that a product multiplies, if not the first two. Others are indices and scales.
+# These functions find the factors of a product where they are not its first two operands. The other
+# operands are indices and scales.
 FACTORS: dict[str, Callable[[JaxprEqn], list[ShapedArray]]] = {}
 factors = registrar(FACTORS)
 
 
 def work_of(eqn: JaxprEqn) -> Work | None:
-    """The FLOPs of an equation, or None if no rule covers it."""
+    """Return the FLOPs of an equation, or None if no rule covers it."""
     found = RULES.get(eqn.primitive.name)
     if found is None or not is_library_primitive(eqn.primitive):
         return None
@@ -49,14 +50,14 @@ def _under_mask(eqn: JaxprEqn, work: Work) -> Work:
 
 
 def product_dtype(eqn: JaxprEqn) -> str:
-    """The widest dtype among the factors of an equation's products."""
+    """Return the widest dtype among the factors of an equation's products."""
     found = FACTORS.get(eqn.primitive.name)
     arrays = found(eqn) if found else map(array_of, eqn.invars[:2])
     return widest(dtype_name(array.dtype) for array in arrays)
 
 
 def array_of(atom: Var | Literal) -> ShapedArray:
-    """The shape and dtype of a value, or of what a reference points to."""
+    """Return the shape and dtype of a value, or of the array that a reference points to."""
     return cast("ShapedArray", getattr(atom.aval, "inner_aval", atom.aval))
 
 

@@ -23,16 +23,17 @@ from pytest_flops.engines.jax.rules.compat import is_library_primitive
 from pytest_flops.engines.jax.rules.registry import array_of, result
 
 Value = NDArray[np.generic]
-# What gives a jaxpr's input its value: the value itself, or a variable of another frame.
+# A jaxpr's input gets its value from one of these: the value itself, a variable of another frame,
+# or a function that is called when the value is needed.
 Source = Value | tuple["Frame", Var | Literal] | Callable[[], Value | None] | None
 
 MAX_ELEMENTS = 2**27
-_MAX_DEPTH = 100  # a mask or an index takes few steps; an activation can take thousands
-_SMALL = 64  # elements of a value that is quicker to compute again than to look up
+_MAX_DEPTH = 100  # A mask or an index takes few steps, while an activation can take thousands.
+_SMALL = 64  # A value up to this size is quicker to compute again than to look up.
 
 
 def _quotient(left: Value, right: Value) -> Value:
-    """Integers round towards zero."""
+    """Divide as XLA does, which rounds integers towards zero."""
     if np.issubdtype(left.dtype, np.integer):
         return np.asarray(np.floor_divide(np.subtract(left, np.fmod(left, right)), right))
     return np.asarray(np.divide(left, right))
@@ -70,7 +71,7 @@ _ELEMENTWISE: dict[str, Callable[..., object]] = {
         lambda value: value,
     ),
 }
-# These are left to JAX, on whole arrays.
+# These primitives are left to JAX, which needs whole arrays for them.
 _WHOLE = frozenset(
     """
     reshape slice dynamic_slice dynamic_update_slice gather scatter concatenate stack split unstack
@@ -85,7 +86,7 @@ class Evaluation:
 
     def __init__(self) -> None:
         self.depth = 0
-        self.met_limit = False  # a value was unknown only because of its size
+        self.met_limit = False  # This is set if a value was unknown only because of its size.
         # Equal steps give one array, so that layers which each build the same mask share it.
         self.results: dict[Hashable, tuple[Sequence[Value], Sequence[Value]]] = {}
         self._producers: dict[Jaxpr, dict[Var, JaxprEqn]] = {}
@@ -124,7 +125,7 @@ class Frame:
         return Frame(jaxpr, inputs, self.evaluation, self.indices)
 
     def called(self, eqn: JaxprEqn) -> Frame | None:
-        """The frame of a call's body. Any input beyond the call's operands is unknown."""
+        """Return the frame of a call's body. Any input beyond the call's operands is unknown."""
         body = body_of(eqn)
         if body is None:
             return None
@@ -135,14 +136,16 @@ class Frame:
         return self.closure(with_consts, eqn.invars)
 
     def closure(self, body: Jaxpr | ClosedJaxpr, operands: Sequence[Var | Literal]) -> Frame:
-        """The frame of a body whose constants are the operands, as a kernel's scopes have."""
+        """Return the frame of a body that takes the operands as constants, as a
+        kernel's scopes do.
+        """
         frame = self.inner(body, [])
         if len(frame.jaxpr.constvars) == len(operands):
             frame._sources.update(zip(frame.jaxpr.constvars, self.sources(operands), strict=True))
         return frame
 
     def steps(self, eqn: JaxprEqn) -> Iterator[Frame]:
-        """The frames of a scan's body, or endlessly those of a while loop's."""
+        """Yield a frame for each step of a scan. For a while loop, the frames never end."""
         operands = self.sources(eqn.invars)
         if eqn.primitive.name == "scan":
             body, length = eqn.params["jaxpr"], eqn.params["length"]
@@ -162,7 +165,7 @@ class Frame:
             carry, step = frame.sources(frame.jaxpr.outvars[:carried]), step + 1
 
     def runs(self, eqn: JaxprEqn) -> Iterator[Frame]:
-        """A frame for each run of an equation's bodies that can be told from the others."""
+        """Yield a frame for each run of an equation's bodies that can be told from the others."""
         name, operands = eqn.primitive.name, self.sources(eqn.invars)
         if called := self.called(eqn):
             yield called
@@ -172,14 +175,15 @@ class Frame:
             yield from (self.inner(branch, operands[1:]) for branch in eqn.params["branches"])
         elif name == "shard_map":
             yield from self._shards(eqn)
-        elif name == "while":  # what it carries changes an unknown number of times
+        # The carried values change an unknown number of times, so they stay unknown.
+        elif name == "while":
             consts = operands[eqn.params["cond_nconsts"] :][: eqn.params["body_nconsts"]]
             yield self.inner(eqn.params["body_jaxpr"], consts)
         else:
             yield from (self.inner(body, []) for body in compat.jaxprs_of(eqn))
 
     def _shards(self, eqn: JaxprEqn) -> Iterator[Frame]:
-        """One for each position along the mesh axes that split an operand with a known value."""
+        """Yield a frame for each position along the mesh axes that split a known operand."""
         mesh, values = eqn.params["mesh"].shape, list(map(self.value, eqn.invars))
         splits = [
             [axes if isinstance(axes, tuple) else (axes,) if axes else () for axes in spec]
@@ -270,7 +274,9 @@ class Frame:
         shapes = [array_of(atom).shape for atom in (*eqn.invars, *eqn.outvars)]
         if eqn.primitive.name in _ELEMENTWISE:
             shapes = [np.broadcast_shapes(*(value.shape for value in operands))]
-        elif self.indices:  # side by side, a scalar's value has axes that the scalar lacks
+        # When runs are side by side, a scalar's value has axes that only elementwise steps can
+        # ignore.
+        elif self.indices:
             return []
         elements = max(map(math.prod, shapes))
         if elements > MAX_ELEMENTS and eqn.primitive.name not in _REARRANGED:
@@ -280,7 +286,8 @@ class Frame:
             return _apply(eqn, operands)
         key = eqn.primitive, str(eqn.params), str(result(eqn)), *map(identity, operands)
         if key not in self.evaluation.results:
-            self.evaluation.results[key] = _apply(eqn, operands), operands  # kept, so ids hold
+            # The operands are kept, so that their ids in the key stay valid.
+            self.evaluation.results[key] = _apply(eqn, operands), operands
         return self.evaluation.results[key][0]
 
 
@@ -289,7 +296,7 @@ def identity(value: Value) -> Hashable:
 
 
 def concrete(array: object) -> Value | None:
-    """The value of a real array of numbers."""
+    """Return the value of a real array of numbers, or None for anything else."""
     if isinstance(array, jax.core.Tracer) or is_weightless(array):
         return None
     dtype = getattr(array, "dtype", None)
@@ -328,7 +335,7 @@ def _iota(eqn: JaxprEqn) -> Value:
     return _along(eqn, [axis], np.arange(array.shape[axis]).astype(array.dtype))
 
 
-# These need no memory for the axes along which a value repeats.
+# These primitives need no memory for the axes along which a value repeats.
 _REARRANGED: dict[str, Callable[..., Value]] = {
     "iota": _iota,
     "broadcast_in_dim": lambda eqn, value: _along(eqn, eqn.params["broadcast_dimensions"], value),

@@ -22,14 +22,19 @@ Merge = Callable[[object], Sequence[object]]
 
 
 class Graphs(NamedTuple):
-    """How to handle a library's mutable objects, which may share parts. The default has none."""
+    """The way to handle a library's mutable objects, which may share parts. The default
+    has none.
+    """
 
-    node_types: tuple[type, ...] = ()  # flattening them as pytrees would untie what they share
-    variable_types: tuple[type, ...] = ()  # boxes around one array
-    state: Callable[[object], object] = lambda node: ()  # a pytree of one node's arrays
-    # The state of several nodes, with a function that makes copies of them from such a state.
+    node_types: tuple[type, ...] = ()  # Flattening these as pytrees would untie what they share.
+    variable_types: tuple[type, ...] = ()  # Each of these is a box around one array.
+    # This returns a pytree of one node's arrays.
+    state: Callable[[object], object] = lambda node: ()
+    # This returns the state of several nodes, with a function that makes copies of them from such a
+    # state.
     split: Callable[[list[object]], tuple[object, Merge]] = lambda nodes: ((), lambda state: ())
-    without_refs: Callable[[object], object] = lambda tree: tree  # for the variables in a pytree
+    # This replaces the refs that the variables in a pytree hold by plain arrays.
+    without_refs: Callable[[object], object] = lambda tree: tree
 
 
 class Containers:
@@ -37,7 +42,7 @@ class Containers:
 
     def __init__(self, graphs: Graphs) -> None:
         self.graphs = graphs
-        self.given: dict[Var, Array] = {}  # what each input of a trace stands for
+        self.given: dict[Var, Array] = {}  # This has the user's array for each input of a trace.
 
     def is_node(self, item: object) -> bool:
         return isinstance(item, self.graphs.node_types)
@@ -46,17 +51,22 @@ class Containers:
         return isinstance(item, self.graphs.variable_types)
 
     def is_mutable(self, value: object) -> bool:
-        """Whether this is made of nodes and variables, whose purpose is to be updated."""
+        """Return whether a value is made of nodes and variables, which are meant to be updated."""
         kinds = (*self.graphs.node_types, *self.graphs.variable_types)
         leaves = jax.tree.leaves(value, lambda item: isinstance(item, kinds))
         return all(isinstance(leaf, kinds) for leaf in leaves)
 
     def _is_whole(self, item: object) -> bool:
-        """JAX would reorder a dict, or fail to, and would untie what nodes share."""
+        """Return whether JAX must not flatten an item.
+
+        It would sort a dict's keys, or fail to, and it would untie what nodes share.
+        """
         return type(item) is dict or isinstance(item, self.graphs.node_types)
 
     def arrays_in(self, value: object, without_caches: bool = False) -> Iterator[Array]:
-        """Of an object that is no pytree, record or node, only the traced arrays."""
+        """Yield the arrays in a value. An object that is no pytree, record or node gives only
+        tracers.
+        """
 
         def is_skipped(item: object) -> bool:
             return without_caches and nest.is_cache(item)
@@ -82,12 +92,12 @@ class Containers:
         return tuple(map(describe, self.arrays_in(value)))
 
     def holds_data(self, value: object) -> bool:
-        """Whether there is an array that is no random key, and no part of a module."""
+        """Return whether a value has an array that is neither a random key nor part of a module."""
         leaves = self.leaves(value)
         return any(isinstance(leaf, ARRAYS) and not is_key(leaf.dtype) for leaf in leaves)
 
     def leaves(self, value: object) -> Iterator[object]:
-        """Nodes are leaves, and dicts keep their order."""
+        """Yield the leaves of a pytree. A node is one leaf, and dicts keep their order."""
         for leaf in jax.tree.leaves(value, self._is_whole):
             yield from self.leaves(list(leaf.values())) if type(leaf) is dict else [leaf]
 
@@ -100,7 +110,7 @@ class Containers:
         return jax.tree.map(leaf, value, is_leaf=self._is_whole)
 
     def with_arrays(self, convert: Callable[[Array], object], value: object) -> Any:
-        """Modules among the values pass through as they are."""
+        """Return a copy with each array converted. Modules pass through as they are."""
 
         def is_leaf(item: object) -> bool:
             return callable(item) or self.is_node(item)
@@ -116,7 +126,10 @@ def _is_numeric(array: object) -> bool:
 
 
 def _is_record(leaf: object) -> bool:
-    """A dataclass or mapping that JAX does not know. A linen module is a dataclass too."""
+    """Return whether a leaf is a dataclass or mapping that JAX does not know as a pytree.
+
+    A linen module is a dataclass too, so what can be called is left out.
+    """
     return not callable(leaf) and (
         hasattr(leaf, "__dataclass_fields__") or isinstance(leaf, Mapping)
     )
@@ -132,7 +145,7 @@ class Packed:
         self._containers = containers
         nodes = list(filter(containers.is_node, containers.leaves(value)))
         self._state, self._merge = (containers.graphs if nodes else Graphs()).split(nodes)
-        self.given: list[Array] = []  # as the user gave them
+        self.given: list[Array] = []  # These are the arrays as the user gave them.
         self._substituted(self._collect, lambda state: ())
         self.arrays = [_traceable(array, dims) for array in self.given]
 
@@ -142,7 +155,7 @@ class Packed:
 
     def rebuilt(self, tracers: Sequence[jax.Array]) -> Any:
         for tracer, given in zip(tracers, self.given, strict=True):
-            if isinstance(tracer, Tracer):  # Keras builds a model on symbols of its own
+            if isinstance(tracer, Tracer):  # Keras builds a model on symbols of its own.
                 self._containers.given[compat.variable_of(tracer)] = given
         remaining = iter(tracers)
         return self._substituted(lambda array: next(remaining), self._merge)
@@ -153,7 +166,8 @@ class Packed:
                 return convert(item) if _is_numeric(item) else item
             if self._containers.is_node(item):
                 return next(nodes, item)
-            # In other objects, real arrays stay constants: the model may use them as static.
+            # In other objects, real arrays stay constants, since the model may use them as static
+            # values.
             kind = ARRAYS if _is_record(item) else (Spec, jax.ShapeDtypeStruct)
             return nest.mapped(leaf, item, kind, nest.is_data)
 
@@ -165,13 +179,13 @@ class Packed:
 def _traceable(array: Array, dims: Mapping[str, int]) -> Array:
     if isinstance(array, Spec):
         return jax.ShapeDtypeStruct(array.sized(dims).shape, dtype_of(array))
-    if isinstance(array, Tracer):  # a cost rule counts a child of a traced model
+    if isinstance(array, Tracer):  # This happens if a cost rule counts a child of a traced model.
         return jax.ShapeDtypeStruct(array.shape, array.dtype)
     return array
 
 
 def after_setup(model: object, arguments: Arguments, options: Options) -> Arguments:
-    """Within a trace: the arguments that `setup` returns, with a traced array for each spec."""
+    """Run `setup` within a trace, and return its arguments with a traced array for each spec."""
     __tracebackhide__ = True
 
     def filled(array: Spec | jax.ShapeDtypeStruct) -> jax.Array:

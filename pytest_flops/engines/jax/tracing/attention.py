@@ -1,4 +1,4 @@
-"""The attention functions of JAX and Flax, and the share of pairs that each one's mask leaves."""
+"""The attention functions of JAX's libraries, and the share of pairs that each mask leaves."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ class Mask(Protocol):
     def keys(self) -> int: ...
 
     def share(self, arrays: Mapping[str, Value]) -> Fraction:
-        """The part of all pairs that it leaves. An array that is missing hides nothing."""
+        """Return the share of all pairs that the mask leaves. A missing array hides nothing."""
 
 
-# From a call's arguments by name to its mask, and to the arrays that `share` wants by name.
+# A reader takes a call's arguments by name. It returns the mask, and the arrays that `share` needs.
 Reader = Callable[[Mapping[str, Any]], tuple[Mask, dict[str, jax.Array]]]
 
 
@@ -93,7 +93,7 @@ def _given(arrays: Mapping[str, jax.Array | None]) -> dict[str, jax.Array]:
 
 
 def _dot_product(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
-    """JAX's function, and Flax's two, which take fewer of these arguments."""
+    """Read a call of JAX's `dot_product_attention`, or of a function with some of its arguments."""
     queries, keys = (math.prod(np.shape(call[name])[-3:-2]) for name in ("query", "key"))
     return _pair_mask(
         queries,
@@ -125,7 +125,8 @@ class _BlockMask(NamedTuple):
     queries: int
     keys: int
     block: tuple[int, int]
-    function: Callable[[Value, Value], Value] | None  # of the positions of queries and keys
+    # This takes the positions of queries and keys.
+    function: Callable[[Value, Value], Value] | None
     tables: frozenset[str]
 
     def share(self, arrays: Mapping[str, Value]) -> Fraction:

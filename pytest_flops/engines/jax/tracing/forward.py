@@ -25,7 +25,7 @@ from pytest_flops.model.spec import describe
 class Input:
     """One input of a traced jaxpr."""
 
-    given: Array | None  # as the user gave it; None if `setup` made it
+    given: Array | None  # This is the array as the user gave it, or None if `setup` made it.
     weight: Weight | None = None
     needs_gradient: bool = False
 
@@ -37,12 +37,14 @@ class TracedCall:
     jaxpr: Jaxpr
     consts: list[object]
     inputs: list[Input]
-    weights: Sequence[Weight]  # with those that are no inputs, since the model closes over them
-    is_result: list[bool]  # for each output: the model returned it, or stored it
-    is_differentiated: list[bool]  # for each output
+    # These include the weights that the model closes over, which are no inputs.
+    weights: Sequence[Weight]
+    is_result: list[bool]  # This says for each output whether the model returned or stored it.
+    # This says for each output whether the backward pass starts from it.
+    is_differentiated: list[bool]
 
     def values(self) -> list[Array | None]:
-        """For each input, the array or spec that the user gave. What is learnt has no value."""
+        """Return the array or spec that the user gave for each input, or None for a parameter."""
         return [
             item.given if item.weight is None or item.weight.role is Role.BUFFER else None
             for item in self.inputs
@@ -56,7 +58,7 @@ def trace(context: TraceContext, adapter: Adapter, arguments: Arguments) -> Trac
     call = _Call(context, adapter)
     positions: dict[int, int] = {}
     weights: list[Weight] = []
-    kept: list[jax.Array] = []  # so that the ids in `positions` hold
+    kept: list[jax.Array] = []  # This keeps the ids in `positions` valid.
 
     def run(*tracers: jax.Array) -> list[Array]:
         __tracebackhide__ = True
@@ -107,11 +109,11 @@ class _Call:
         self._options, self._tree = context.options, context.tree
         self._containers = context.containers
         self._adapter = adapter
-        self._data: list[Array] = []  # what a baseline records the shapes of
+        self._data: list[Array] = []  # A baseline records the shapes of these.
         self._returned = ""
         self.results: list[Array] = []
-        self.targets: list[Array] = []  # what gets a gradient
-        self.sources: list[Array] = []  # the inputs that the gradient is for
+        self.targets: list[Array] = []  # The backward pass starts from these.
+        self.sources: list[Array] = []  # These inputs get a gradient.
 
     def __call__(self, model: object) -> None:
         __tracebackhide__ = True
@@ -152,7 +154,7 @@ class _Call:
         old = set(map(id, before))
         try:
             now = _traced(self._containers.arrays_in(argument))
-        except ValueError:  # Equinox's State cannot be read once it has been used
+        except ValueError:  # Equinox's State cannot be read once it has been used.
             return
         stored = [array for array in now if id(array) not in old]
         self.results += stored
@@ -172,7 +174,7 @@ class _Call:
         return [value]
 
     def _as_specs(self, output: object) -> object:
-        """So that a report holds no tracer."""
+        """Replace the output's arrays by specs, so that a report holds no tracer."""
         containers = self._containers
 
         def is_opaque(item: object) -> bool:
@@ -184,7 +186,7 @@ class _Call:
         try:
             return jax.tree.map(convert, output, is_leaf=is_opaque)
         except (TypeError, ValueError, AttributeError, AssertionError):
-            return list(containers.specs_in(output))  # a pytree class that checks its leaves
+            return list(containers.specs_in(output))  # A pytree class has refused specs as leaves.
 
     def finish(self, weights: Sequence[Weight], jaxpr: Jaxpr) -> None:
         if self._returned and not self.results and not compat.has_side_effects(jaxpr):
@@ -199,7 +201,7 @@ class _Call:
 
 
 def _without_setup(jaxpr: Jaxpr, weights: set[Var]) -> Jaxpr:
-    """What setup computed becomes an input, so no gradient goes back through it."""
+    """Turn what `setup` computed into inputs, so that no gradient goes back through it."""
     kept: list[JaxprEqn] = []
     made: list[Var] = []
     for eqn in jaxpr.eqns:

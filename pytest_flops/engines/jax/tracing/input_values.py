@@ -47,7 +47,11 @@ def _is_filled(given: object) -> bool:
 
 
 def _value_of(given: Array | None) -> Value | None:
-    """Real floats may be weights, and a count must not depend on whether those are real."""
+    """Return the value of an input that a count may read.
+
+    Real floats are not read. They may be weights, and a count must be the same for real and
+    abstract ones.
+    """
     if given is None or isinstance(given, jax.ShapeDtypeStruct):
         return None
     if is_inexact(given) and not _is_filled(given):

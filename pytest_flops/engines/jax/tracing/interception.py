@@ -22,7 +22,8 @@ from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.model.spec import Spec, describe
 from pytest_flops.model.tree import Tree
 
-# The parameters that a declared module's gradient flows to, given whether its code was run.
+# This returns the parameters that a declared module's gradient flows to, given whether its code was
+# run.
 Weights = Callable[[bool], Sequence[Array]]
 _Function = Callable[..., object]
 
@@ -96,7 +97,9 @@ class Interceptor:
         weights: Weights = lambda is_run: (),
         instance: tuple[object, ...] = (),
     ) -> object:
-        """`run` takes the `arguments`, and the rule takes specs of what is `asked`."""
+        """Replace a call by its stand-in. `run` takes `arguments`, and the rule gets specs of
+        `asked`.
+        """
         __tracebackhide__ = True
         containers = self._containers
         described: list[tuple[Spec, Array]] = []
@@ -111,7 +114,8 @@ class Interceptor:
         declaration = Declaration(rule, cost)
         with self._scopes.open(declaration):
             outputs = cost.outputs
-            if outputs is None:  # it runs for its shapes; it may have no gradient of its own
+            # The call runs only for its shapes, since it may have no gradient of its own.
+            if outputs is None:
                 args, kwargs = containers.with_arrays(_without_gradient, arguments)
                 outputs = run(*args, **kwargs)
             operands = [*containers.arrays_in(arguments), *weights(cost.outputs is None)]
@@ -122,7 +126,7 @@ class Interceptor:
 
 
 def _accepted(function: _Function, params: Mapping[str, object]) -> dict[str, object]:
-    """A primitive's parameters go to a rule that asks for them."""
+    """Return those of a primitive's parameters that the rule's signature asks for."""
     parameters = inspect.signature(function).parameters
     takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
     return {name: value for name, value in params.items() if takes_all or name in parameters}

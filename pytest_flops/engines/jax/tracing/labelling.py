@@ -1,4 +1,4 @@
-"""Labelling each product as it is bound, with what its gradients would no longer show."""
+"""Labelling products and tokamax's operations with what their equations would not show."""
 
 from __future__ import annotations
 

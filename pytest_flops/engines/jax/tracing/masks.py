@@ -1,8 +1,8 @@
-"""`attention="masked"`: noting the mask of each attention call while a model is traced.
+"""Noting the mask of each attention call, for `attention="masked"` and for a kernel's time.
 
 A jaxpr spells attention as dense products, so the share of pairs that a mask leaves is put on its
-equations as a label. A mask made of arrays has no values yet. Its arrays pass through a marker,
-and `Masks.resolved` works them out from the finished jaxpr.
+equations as a label. A mask made of arrays has no values yet. Its arrays pass through a marker, and
+`Masks.resolved` works them out from the finished jaxpr.
 """
 
 from __future__ import annotations
@@ -38,9 +38,10 @@ from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.tree import Tree, Uncounted
 
-_MARKER = "mask_arrays"  # labels the equation that a mask's arrays pass through
-_PENDING = "mask_number"  # labels the equations whose share is still to be worked out
-_REDONE = "transpose", "rematted_computation"  # scopes of a gradient that the model takes itself
+_MARKER = "mask_arrays"  # This labels the equation that a mask's arrays pass through.
+_PENDING = "mask_number"  # This labels the equations whose share is still to be worked out.
+# These scopes repeat work, for a gradient that the model takes itself.
+_REDONE = "transpose", "rematted_computation"
 _UNKNOWN = (
     "An attention mask or bias depends on weights, or on inputs without values, so it was taken "
     "to hide nothing. To count a mask that is an input, pass it as a real array."
@@ -61,7 +62,8 @@ class Masks:
         """Masks that are not charged still tell the time of a kernel that skips blocks."""
         self._are_charged = are_charged
         self._pending: list[_Pending] = []
-        self._shares: dict[int, list[Fraction]] = defaultdict(list)  # one for each run
+        # Each mask has one share for each time that it runs.
+        self._shares: dict[int, list[Fraction]] = defaultdict(list)
         self._counted: dict[Hashable, tuple[Fraction, object]] = {}
         self._met_unknown = False
 
@@ -85,7 +87,7 @@ class Masks:
     ) -> object:
         __tracebackhide__ = True
         if labels.label_among(compat.current_stack(), labels.QUERIES) is not None:
-            return original(*args, **kwargs)  # one attention function has called another
+            return original(*args, **kwargs)  # One attention function has called another.
         call = signature.bind(*args, **kwargs)
         mask, arrays = reader(call.arguments)
         found = {labels.QUERIES: mask.queries, labels.KEYS: mask.keys}
@@ -122,7 +124,7 @@ class Masks:
     def resolved(
         self, jaxpr: Jaxpr, consts: Sequence[object], inputs: Sequence[object], tree: Tree
     ) -> Jaxpr:
-        """The trace without markers, and with each mask's share on its equations.
+        """Return the jaxpr without markers, and with each mask's share on its equations.
 
         Each of the `inputs` is a real array, a spec, or None where there are no values.
         """
@@ -166,7 +168,8 @@ class Masks:
                 pending.mask.share({name: rows[at % len(rows)] for name, rows in known.items()})
                 for at in range(samples)
             ]
-            self._counted[key] = _mean(shares), known  # kept, so that addresses hold
+            # The arrays are kept, so that the addresses in the key stay valid.
+            self._counted[key] = _mean(shares), known
         return self._counted[key][0]
 
     def _rewritten(self, closed: Jaxpr | ClosedJaxpr) -> Jaxpr:
@@ -231,12 +234,15 @@ def _value_of(given: object) -> Value | None:
 
 
 def _origin(value: Value) -> Hashable:
-    """Views of one array that start at one place and step alike hold the same values."""
+    """Return a key for an array's values. Views with one start, shape and strides are equal."""
     return identity(value) if value.size == 1 else (value.ctypes.data, value.shape, value.strides)
 
 
 def _by_sample(value: Value, whole: Sequence[int], shape: Sequence[int]) -> Value | None:
-    """An array of `shape` for each sample of the `vmap`s that made it `whole`."""
+    """Split a value into one array of `shape` for each sample of the `vmap`s around it.
+
+    `whole` is its shape with their axes. The result is None if the two shapes do not match.
+    """
     mapped: list[int] = []
     remaining = list(shape)
     for axis in reversed(range(len(whole))):

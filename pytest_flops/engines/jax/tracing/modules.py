@@ -70,13 +70,14 @@ class ModuleCalls:
         inputs = self._containers.specs_in(arguments)
         call = ModuleCall(paths, type(module).__name__, inputs, is_relative=is_relative)
         call.is_counted = not is_rehearsal and self._is_call(module, method, arguments)
-        if outer is not None and is_same:  # a lifted transform has cloned the module
+        if outer is not None and is_same:  # A lifted transform has cloned the module.
             outer.call.is_counted, outer.call.kind = False, call.kind
         self._tree.uses(type(module))
         self.running.append(Running(module, method, call))
         try:
             with self._scopes.open(call):
-                with jax.named_scope(MARKER):  # shows the call even if it does no work
+                # This equation shows the call even if it does no work.
+                with jax.named_scope(MARKER):
                     compat.bind_placeholder()
                 result = function(*args, **kwargs)
         finally:
@@ -85,12 +86,16 @@ class ModuleCalls:
         return result
 
     def _is_call(self, module: object, method: str, arguments: Arguments) -> bool:
-        """Not a getter, nor a function that a lifted transform runs as if it were a method."""
+        """Return whether a method's run is one of the module's `calls`.
+
+        A getter is not, and neither is a function that a lifted transform runs as if it were a
+        method.
+        """
         if method == "__call__":
             return True
         return hasattr(type(module), method) and self._containers.holds_data(arguments)
 
 
 def _is_part_of(outer: Running, module: object, method: str) -> bool:
-    """Whether this is `super()` or a helper method, given that the paths are the same."""
+    """Return whether a method with its caller's paths is `super()` or a helper of that caller."""
     return outer.module is module if method == outer.method else method != "__call__"

@@ -18,24 +18,24 @@ from pytest_flops.model.tree import Tree, join_path
 
 
 class Role(enum.Enum):
-    """What an array that is no input is for."""
+    """The purpose of an array that is not an input."""
 
-    TRAINABLE = enum.auto()  # a parameter, which gets a gradient if it is of floating point
-    FROZEN = enum.auto()  # a parameter that gets none
-    BUFFER = enum.auto()  # other state: in `weight_bytes`, but not in `params`
-    OPTIMIZER_STATE = enum.auto()  # only in `peak_bytes`
+    TRAINABLE = enum.auto()  # This parameter gets a gradient, if it is of floating point.
+    FROZEN = enum.auto()  # This parameter gets no gradient.
+    BUFFER = enum.auto()  # Other state is in `weight_bytes`, but not in `params`.
+    OPTIMIZER_STATE = enum.auto()  # This state shows only in `peak_bytes`.
 
 
 class Weight(NamedTuple):
     """An array that a model or its optimizer holds."""
 
-    # The tracer that the adapter was given, from before the call. One that the model closes over
-    # is given as it is, and gets no gradient.
+    # This is the tracer that the adapter was given before the call. An array that the model closes
+    # over is given as it is, and gets no gradient.
     array: Array
     role: Role
-    keys: Sequence[str]  # it belongs to the deepest module whose path these begin with
-    identity: Hashable = None  # the same for tied weights; by default, the array's
-    variable: object = None  # the NNX variable around it, for filters
+    keys: Sequence[str]  # The weight belongs to the deepest module whose path these begin with.
+    identity: Hashable = None  # Tied weights share this. By default it is the array's id.
+    variable: object = None  # This is the NNX variable around the array, which filters test.
     # This many of the first keys lead to a training state, and may be no part of a module's path.
     outer_keys: int = 0
 
@@ -55,7 +55,8 @@ class Holdings(NamedTuple):
     """What a model held during one trace. Every other traced array is an input."""
 
     weights: Sequence[Weight]
-    state: Sequence[Array] = ()  # after the call: the work of updating it is counted
+    # This is the state after the call, so that the work of updating it is counted.
+    state: Sequence[Array] = ()
 
 
 class TraceContext(NamedTuple):
@@ -64,15 +65,15 @@ class TraceContext(NamedTuple):
     options: Options
     tree: Tree
     rules: Rules
-    patches: Patches  # undone when the trace ends
-    activity: Activity  # patches are process-wide, and must do nothing unless this is on
+    patches: Patches  # The patches are undone when the trace ends.
+    activity: Activity  # Patches hold for the whole process, and must do nothing unless this is on.
     containers: Containers
-    modules: ModuleCalls  # where the adapter sends each call of a module
+    modules: ModuleCalls  # The adapter sends each call of a module here.
 
 
-# Gives the weights that a function was passed the roles and paths that a library knows for them.
+# A placement gives a function's weights the roles and paths that a library knows for them.
 Placement = Callable[[Sequence[Weight]], Sequence[Weight]]
-# Starts to follow the modules of a library, other than those that the adapter runs itself.
+# A follower starts to follow a library's modules, other than those that the adapter runs itself.
 Follower = Callable[[TraceContext], Placement | None]
 
 
@@ -81,22 +82,29 @@ class Adapter(Protocol):
 
     @property
     def is_function(self) -> bool:
-        """Whether named scopes outside modules spell paths."""
+        """This is true if the named scopes outside modules make rows, as in a plain function."""
 
     def begin(self, context: TraceContext, arguments: Arguments) -> object:
-        """Start to follow modules. Returns the arrays and objects to trace with the arguments."""
+        """Start to follow modules, and return the arrays and objects to trace with the
+        arguments.
+        """
 
     def run(self, held: object, arguments: Arguments, call: Callable[[object], None]) -> Holdings:
-        """Give `call` the model, made of `begin`'s result with tracers in place of its arrays."""
+        """Build the model from `held`, and give it to `call`.
+
+        `held` is what `begin` returned, with tracers in place of its arrays.
+        """
 
     def inputs(self, arguments: Arguments) -> object:
-        """The arguments without the model's parameters. The engine takes optimizer state out."""
+        """Return the arguments without the parameters. The engine takes optimizer state out."""
 
     def recovery(self, error: Exception) -> str | None:
-        """Prepare another trace that can get past this error, and say why; or return None."""
+        """Prepare another trace that can get past this error and return why, or else
+        return None.
+        """
 
     def refinements(self) -> Iterator[str]:
-        """After a trace that had to guess: prepare each better way in turn, and say why.
+        """Prepare each way to improve a trace that had to guess, and yield the reason for it.
 
-        The first that succeeds gives the count. If none does, the guess stands.
+        The first way that succeeds gives the count. If none does, the guess stands.
         """

@@ -1,4 +1,4 @@
-"""`trainable=`: which weights get a gradient."""
+"""Choosing the weights that get a gradient, for the option `trainable=`."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ _PARAMETERS = (Role.TRAINABLE, Role.FROZEN)
 
 
 def with_trainable(weights: Sequence[Weight], trainable: object) -> Sequence[Weight]:
-    """The weights, with every parameter frozen that no pattern or filter selects."""
+    """Return the weights, with every parameter frozen that no pattern or filter selects."""
     if trainable is None:
         return weights
     items = trainable if isinstance(trainable, list | tuple | set | frozenset) else [trainable]
     chosen: set[Hashable] = set()
     for item in items:
-        # A type of variable is asked for by name, as with `nnx.grad`, even if it is no `Param`.
+        # A type selects its variables even if they are no `Param`, as it does in `nnx.grad`.
         roles = (*_PARAMETERS, Role.BUFFER) if isinstance(item, type) else _PARAMETERS
         selects = _predicate(item)
         found = {weight.key for weight in weights if weight.role in roles and selects(weight)}
