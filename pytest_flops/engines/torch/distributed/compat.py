@@ -168,6 +168,18 @@ def wrap_fsdp_transfers(patches: PatchTable, around: Callable[..., object]) -> N
     patches.set(torch.cpu.Stream, "record_event", lambda stream, event=None: torch.cpu.Event())
 
 
+def skip_pinning(patches: Patches) -> None:
+    """FSDP pins the shards that it offloads, which needs an accelerator and only copies them."""
+
+    def around(original: Callable[..., object], tensor: torch.Tensor, *args: object) -> object:
+        if not sys._getframe(2).f_globals["__name__"].startswith("torch.distributed.fsdp."):
+            return original(tensor, *args)
+        return original.__name__ == "is_pinned" or tensor
+
+    patches.wrap(torch.Tensor, "is_pinned", around)
+    patches.wrap(torch.Tensor, "pin_memory", around)
+
+
 def _with_its_own_stream(original: Callable[[object], None], group: Any) -> None:
     """After a prefetch that was not needed, FSDP asks for an accelerator's stream even on a CPU."""
     with Patches() as patches:
@@ -180,6 +192,7 @@ class FsdpGroup:
 
     def __init__(self, group: Any) -> None:
         self.modules: Sequence[torch.nn.Module] = group.modules
+        self.device: torch.device = group.device
         self._weights = group.fsdp_params
         self.is_offloaded = any(weight.offload_to_cpu for weight in self._weights)
 

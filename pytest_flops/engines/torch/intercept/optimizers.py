@@ -219,7 +219,14 @@ class Optimizers:
             self._mark_state(optimizer)
 
     def _mark_state(self, optimizer: Optimizer) -> None:
-        self._meters.storages.classify(list(optimizer.state.values()), MemoryKind.OPTIMIZER_STATE)
+        storages = self._meters.storages
+        storages.classify(list(optimizer.state.values()), MemoryKind.OPTIMIZER_STATE)
+        for weight, state in optimizer.state.items():
+            if any(storage.is_on_host for storage in storages.under(weight)):
+                for storage in storages.under(state):  # An offloaded weight's state lies beside it.
+                    storage.is_on_host = True
+                    if storage.block is not None:
+                        storage.block.is_on_host = True
 
 
 def _weights_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -133,6 +133,24 @@ def test_fsdp_over_checkpoint_wrapper_on_the_meta_device(mesh):
     report = pytest_flops.count(fully_shard(model, mesh=mesh), X)
     assert (report.matmul.forward, report.weight_bytes) == (2 * N, P // 4)
     assert report.recompute > 0
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_fsdps_offloading_moves_shards_gradients_and_state_to_the_host(mesh, device):
+    def counted(**options):
+        model = mlp(device)
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh, **options)
+        return step.using(device="h100")(train, model, torch.optim.Adam(model.parameters()), X)
+
+    kept, offloaded = counted(), counted(offload_policy=CPUOffloadPolicy())
+    assert kept.host_bytes == 0
+    # A quarter each of the weights, their gradients and two moments, and Adam's temporaries.
+    assert P <= offloaded.host_bytes <= P + P // 4
+    assert offloaded.peak.by_kind["optimizer_state"] == 0
+    assert offloaded.peak.by_kind["weights"] <= 2 * P // LAYERS  # Two layers are gathered at once.
+    assert offloaded.host_syncs == 0
+    assert (offloaded["optimizer"].launches, offloaded.total) == (0, kept.total)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])

@@ -307,7 +307,8 @@ def test_fused_optimizer_step(count, optimizer, each):
     step = optimizer(model.parameters(), fused=True).step
     with count.watch(model) as watched:
         step()
-    fused = [flops for name, flops in watched.report.ops.items() if name.startswith("_fused")]
+    ops = watched.report["optimizer"].ops
+    fused = [flops for name, flops in ops.items() if name.startswith("_fused")]
     assert fused == [each * (N + 6)]
 
 
