@@ -56,6 +56,7 @@ class FrameCompiler:
         self._callbacks: list[tuple[object, _Callback]] = []
         self._met: list[types.CodeType] = []
         self._last_guards: dict[tuple[int, _Callback], Any] = {}  # The int is the code's id.
+        self._recompiled: set[types.CodeType] = set()
         self._breaks: dict[str, tuple[Node, str]] = {}
 
     def install(self) -> None:
@@ -118,7 +119,11 @@ class FrameCompiler:
             return bool(guards.check(variables))
 
     def _remark_on_recompilation(self, frame: Any, guards: Any) -> None:
+        """Only a function's first recompilation gets a remark, since the others are alike."""
         code, failed = frame.f_code, guards.check_verbose(frame.f_locals).verbose_code_parts
+        if code in self._recompiled:
+            return
+        self._recompiled.add(code)
         reason = str(failed[0]).partition("  #")[0].strip() if failed else "a guard failed"
         self._meters.tree.remark(
             f"torch.compile recompiles {code.co_name} ({code.co_filename}:{code.co_firstlineno}) "

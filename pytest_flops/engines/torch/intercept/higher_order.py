@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -13,10 +11,7 @@ from pytest_flops.common import nest
 from pytest_flops.engines.shared.patch_table import Patch, PatchTable
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.context import Context
-from pytest_flops.engines.torch.forms import Form
-from pytest_flops.engines.torch.rules.attention import attention
-from pytest_flops.engines.torch.rules.registry import Saved
-from pytest_flops.model.operation import Work
+from pytest_flops.engines.torch.intercept.flex_attention import FlexAttention
 
 _Tensors = Sequence[torch.Tensor]
 _Body = Callable[..., _Tensors]
@@ -37,13 +32,15 @@ class HigherOrder:
 
     def _follow(self, patches: PatchTable) -> None:
         compat.allow_eager_associative_scan(patches)
+        flex = FlexAttention(self._context)
         for module, cls, handler in (
             ("cond", "CondOp", self._cond),
             ("while_loop", "WhileLoopOp", _while_loop),
             ("map", "MapImpl", _map),
             ("scan", "ScanOp", _scan),
             ("associative_scan", "AssociativeScanOp", _associative_scan),
-            ("flex_attention", "FlexAttentionHOP", self._flex_attention),
+            ("flex_attention", "FlexAttentionHOP", flex.forward),
+            ("flex_attention", "FlexAttentionBackwardHOP", flex.backward),
         ):
             target = f"torch._higher_order_ops.{module}:{cls}.__call__"
             patches.apply(Patch(target, functools.partial(_in_place_of, handler)))
@@ -71,38 +68,6 @@ class HigherOrder:
             )
 
         return nest.mapped(choose, results[dearer], torch.Tensor)
-
-    def _flex_attention(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        score_mod: Callable[..., torch.Tensor],
-        block_mask: Sequence[Any],
-        *rest: object,
-    ) -> object:
-        batch, heads, queries, _ = query.shape
-        pairs = self._context.masks.pairs_under_function(query, key.shape[-2], block_mask[-1])
-        with self._meters.recorder.tentatively() as span:
-            bias = _one_score(score_mod, query)
-        each = span.flops()
-        span.discard()
-        cost = attention(pairs, query, key, value, bias)
-        cost = dataclasses.replace(
-            cost,
-            forward=cost.forward.plus(Work(other=pairs * each)),
-            saved=Saved([query, key, value], [0, 1]),
-        )
-        run: Callable[[], object]
-        math = compat.higher_order("flex_attention", "math_attention")
-        if self._context.settings.executes:
-            run = functools.partial(math, query, key, value, score_mod, block_mask, *rest)
-        else:
-            output = Form.dense((batch, heads, queries, value.shape[-1]), query.dtype, query.device)
-            statistic = Form.dense((batch, heads, queries), torch.float32, query.device)
-            forms = (output, *[statistic] * compat.flex_attention_statistics())
-            run = functools.partial(self._context.stand_ins.call, forms, cost.operands)
-        return self._meters.fused.run("flex_attention", cost, [query, key, value], run, None, False)
 
 
 def _in_place_of(
@@ -154,9 +119,3 @@ def _scan(
 def _associative_scan(combine: _Body, xs: _Tensors, additional_inputs: _Tensors) -> object:
     scan = compat.higher_order("associative_scan", "generic_associative_scan")
     return scan(combine, xs, additional_inputs=additional_inputs)
-
-
-def _one_score(score_mod: Callable[..., torch.Tensor], query: torch.Tensor) -> torch.Tensor:
-    """Run `score_mod` on one pair, to find its cost and the weights that it uses."""
-    index = torch.zeros(1, dtype=torch.int32, device=query.device)
-    return score_mod(torch.zeros(1, device=query.device), index, index, index, index)
