@@ -16,7 +16,7 @@ from pytest_flops.engines.recognition import FRAMEWORK_OF_PACKAGE, framework_of,
 from pytest_flops.model.options import Options
 
 _EXTRAS = {"torch": "torch", "jax": "flax"}
-# The lower bounds of pyproject.toml's extras, which a user's own install may not meet.
+# These are the lower bounds of pyproject.toml's extras, which a user's own install may not meet.
 OLDEST = {"torch": "2.7", "jax": "0.7.2", "flax": "0.11.2"}
 _JAX_OPTIONS = ("mutable", "trainable", "axes", "partition")
 

@@ -32,7 +32,7 @@ MODULE_TYPES = (
 def unwrapped(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any], Options]:
-    """A partial or a bound method of a module, as a call of the module itself."""
+    """Turn a call of a partial, or of a module's bound method, into a call of the module itself."""
     if isinstance(model, functools.partial) and _is_module(
         getattr(model.func, "__self__", model.func)
     ):
@@ -43,7 +43,7 @@ def unwrapped(
     takes_variables = framework_of(owner) == "jax" and hasattr(owner, "init_with_output")
     if not _is_module(owner) or (takes_variables and name in ("apply", "init", "init_with_output")):
         return model, args, kwargs, options
-    if name == "stateless_call":  # so does this method of Keras
+    if name == "stateless_call":  # This method of Keras takes the variables too.
         return model, args, kwargs, options
     if name in ("__call__", "_wrapped_call_impl"):
         return owner, args, kwargs, options
@@ -57,7 +57,7 @@ def _is_module(item: Any) -> bool:
 
 
 def keras_backend() -> str | None:
-    """The back end of Keras 3, if that has been imported."""
+    """Return the back end of Keras 3, if that has been imported."""
     config = getattr(sys.modules.get("keras"), "config", None)
     return None if config is None else str(config.backend())
 
@@ -85,11 +85,15 @@ class _AnyFrameworks(type):
 
 
 class _FrameworkObject(metaclass=_AnyFrameworks):
-    """What `isinstance` finds among the arguments without importing a framework."""
+    """`isinstance` takes any object of a framework for one of these, without importing it."""
 
 
 def infer(model: Any, arguments: Any) -> str:
-    """From the model, its arguments, what it refers to, its file's imports, or the process's."""
+    """Return the framework of a model.
+
+    The first evidence that points to only one decides: the model, its arguments, the objects that
+    it refers to, the imports of its file, and then the imports of the process.
+    """
     if isinstance(model, loaded_types("keras:Layer")) and framework_of(model) is None:
         raise FlopsError(
             f"Keras runs on its {keras_backend()} back end, whose work cannot be counted. Set "
@@ -122,7 +126,7 @@ def _evidence(model: Any, arguments: Any) -> Iterator[Any]:
 
 
 def referents(function: Any, depth: int = 2) -> Iterator[Any]:
-    """The globals, closure and attributes that a callable uses."""
+    """Yield the globals, the closure and the attributes that a callable uses."""
     found: list[Any] = []
     if isinstance(function, functools.partial):
         found = [function.func, *function.args, *function.keywords.values()]
@@ -131,10 +135,10 @@ def referents(function: Any, depth: int = 2) -> Iterator[Any]:
     elif isinstance(function, types.FunctionType):
         found = [function.__globals__.get(name) for name in function.__code__.co_names]
         for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not bound yet
+            with contextlib.suppress(ValueError):  # The variable is not bound yet.
                 found.append(cell.cell_contents)
     elif callable(function) and inspect.getattr_static(function, "__wrapped__", None):
-        found = [function.__wrapped__]  # such as a function under jit
+        found = [function.__wrapped__]  # A function under `jit` is such a wrapper.
     elif callable(function) and framework_of(function) is None:
         found = [type(function).__call__, *nest.attributes(function).values()]
     yield from found

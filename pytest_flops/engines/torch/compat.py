@@ -38,7 +38,6 @@ refuse_data_pointer: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_d
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 TENSOR_DATA = _C.TensorBase.data
 TENSOR_IS_CUDA = _C.TensorBase.is_cuda
-PARSE_MOVE = _C._nn._parse_to
 # This gives a storage's true address, even while a count has patched `data_ptr`.
 address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
@@ -166,10 +165,6 @@ modes_paused: Callable[[], contextlib.AbstractContextManager[object]]
 modes_paused = _python_dispatch._disable_current_modes
 
 
-functions_paused: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
-has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
-
-
 def wraps_tensors(types: Sequence[Any], ours: type) -> bool:
     """Return whether any of a call's tensor types runs other operators in place of this one."""
     return any(
@@ -182,15 +177,6 @@ def wraps_tensors(types: Sequence[Any], ours: type) -> bool:
 def is_dispatch_off() -> bool:
     """Return whether operators now bypass every `__torch_dispatch__`, of modes and of tensors."""
     return bool(_C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python))
-
-
-def enable_autocast(cast: torch.autocast, is_enabled: bool) -> None:
-    cast._enabled = is_enabled
-
-
-def wrap_input_casts(patches: Patches, around: _Function) -> None:
-    """Send the casts of `custom_fwd` to `around(original, value, device_type, dtype)`."""
-    patches.wrap(torch.amp.autocast_mode, "_cast", around)
 
 
 _SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode

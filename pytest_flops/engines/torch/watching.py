@@ -52,7 +52,8 @@ def _needs_stand_ins(roots: Iterable[torch.nn.Module], options: Options) -> bool
     """Return whether a meta model must be made weightless, for FSDP or to sample its values."""
     modules = [module for root in roots for module in root.modules()]
     weights = [weight for one in modules for weight in compat.own_parameters(one)]
-    if any(is_blank(compat.local_shard(weight)) for weight in weights):  # `fake_device` made it.
+    # `fake_device` has built the model without values.
+    if any(is_blank(compat.local_shard(weight)) for weight in weights):
         return True
     if not any(weight.is_meta for weight in weights):
         return False

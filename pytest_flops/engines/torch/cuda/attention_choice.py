@@ -109,11 +109,9 @@ def _order(capability: Capability) -> list[str]:
 
 
 def _prefers_cudnn(capability: Capability) -> bool:
-    if capability[0] not in (9, 10):
-        return False
-    if VERSION >= (2, 11):
-        return os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
-    return VERSION == (2, 9) and os.environ.get("TORCH_CUDNN_SDPA_PREFERRED") != "0"
+    """The builds before 2.11 install a cuDNN that PyTorch finds too old to prefer."""
+    is_wanted = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+    return is_wanted and VERSION >= (2, 11) and capability[0] in (9, 10)
 
 
 def _any_fused(call: Attention, dtypes: tuple[torch.dtype, ...], groups: bool) -> Iterator[str]:
@@ -166,7 +164,8 @@ def _cudnn(call: Attention, capability: Capability) -> Iterator[str]:
         yield f"its head size of {widths[0]} is too large"
     if mask is not None and (mask.requires_grad or mask.ndim not in (2, 4)):
         yield "its mask needs a gradient, or has neither 2 nor 4 dimensions"
-    if call.key.size(2) == 1 or (call.query.size(2) == 1 and call.dropout_p):
+    can_decode = VERSION >= (2, 9) and (VERSION, capability[0]) != ((2, 14), 10)
+    if call.key.size(2) == 1 or (call.query.size(2) == 1 and (call.dropout_p or not can_decode)):
         yield "a sequence has only one position"
     if VERSION >= (2, 13) and call.dropout_p * 16 % 1:
         yield "its dropout is no multiple of 1/16"
@@ -180,6 +179,8 @@ def _cudnn_takes(widths: tuple[int, int], capability: Capability, needs_gradient
         return True
     if capability[0] not in (9, 10) or VERSION < (2, 9):
         return False
+    if VERSION < (2, 14):
+        return max(widths) <= 256 if capability[0] == 9 else widths == (192, 128)
     return max(widths) <= 256 and (not needs_gradient or widths in ((192, 128), (256, 256)))
 
 

@@ -18,7 +18,9 @@ _FIX = 'To count it as a GPU would see it, without one, add .using(device="cuda"
 
 
 class MissingGpu:
-    """Changes nothing that the model sees, so its own fallbacks for a CPU still work."""
+    """Explains a failure for want of a GPU. The model sees no change, so its fallbacks
+    still work.
+    """
 
     def __init__(self, context: Context) -> None:
         self._meters = context.meters
@@ -56,7 +58,7 @@ class MissingGpu:
     def _on_exit(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        """Where the error was raised tells whether it is for want of a GPU."""
+        """Tell from where an error was raised whether the model failed for want of a GPU."""
         __tracebackhide__ = True
         if not isinstance(error, Exception) or isinstance(error, FlopsError):
             return
@@ -72,5 +74,5 @@ class MissingGpu:
 
 
 def _moving_to_gpu(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Only leaves its frame in the traceback, since the move may fail in C++."""
+    """This leaves a frame in the traceback of `.cuda()`, which may fail in C++ without one."""
     return original(*args, **kwargs)

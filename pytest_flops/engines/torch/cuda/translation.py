@@ -65,9 +65,10 @@ class Translation(TorchFunctionMode):
             frame = frame.f_back  # The call has passed through a `with torch.device(...)`.
         if emulated is None or func is compat.PARSE_MOVE:
             return func(*args, **kwargs)
-        if gpu.is_ours(frame):
+        name = getattr(func, "__name__", "")
+        if gpu.is_ours(frame) and name != "pin_memory":  # `fake_mesh` passes the user's calls on.
             return _on_cpu(func, *args, **kwargs) if kwargs else func(*args)
-        name, is_told = getattr(func, "__name__", ""), gpu.is_told(frame)
+        is_told = gpu.is_told(frame)
         tensor = args[0] if args and isinstance(args[0], torch.Tensor) else None
         if tensor is not None and name in _MOVES:
             return _move(emulated, name, func, tensor, args[1:], kwargs, is_told)

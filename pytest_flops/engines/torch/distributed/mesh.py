@@ -26,6 +26,7 @@ def fake_mesh(shape: tuple[int, ...], names: tuple[str, ...] | None) -> Iterator
         )
     with fake_world(math.prod(shape)), Patches() as patches:
         compat.allow_sync_batch_norm(patches)
+        compat.skip_pinning(patches)
         yield init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
@@ -40,9 +41,9 @@ def fake_world(size: int) -> Iterator[None]:
                 f"process group of {running}. Leave the other fake_mesh first, or call "
                 "torch.distributed.destroy_process_group()."
             )
-        yield  # whoever started these ranks ends them
+        yield  # Whoever started these ranks also ends them.
         return
-    hook = sys.excepthook  # PyTorch replaces it with one that prints the rank
+    hook = sys.excepthook  # PyTorch replaces this with a hook that prints the rank.
     compat.forget_meshes()
     compat.start_fake_world(size)
     try:

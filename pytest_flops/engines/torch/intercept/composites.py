@@ -107,7 +107,9 @@ def _unseen(original: Callable[..., object], /, *args: object, **kwargs: object)
 
 
 def _overloads(name: str) -> list[compat.OpOverload]:
-    """None for an operator that is not loaded: the model cannot be using it."""
+    """Return the overloads of an operator. One that is not loaded has none, and the model cannot be
+    using it.
+    """
     namespace, _, rest = name.partition("::")
     packet = getattr(getattr(torch.ops, namespace), rest, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []

@@ -53,5 +53,5 @@ def attend_on_shards(call: Call, has_gpu_kernels: bool, is_dense: bool) -> torch
 
 
 def _stride(shape: torch.Size, order: list[int], dim: int) -> int:
-    """The stride of `dim`, where `order` lists the dimensions from the outermost in."""
+    """Return the stride of `dim`, where `order` lists the dimensions from the outermost in."""
     return torch.Size(shape[inner] for inner in order[order.index(dim) + 1 :]).numel()

@@ -13,10 +13,12 @@ from pytest_flops.engines.torch.settings import Settings
 
 
 def isolate(patches: Patches, settings: Settings) -> None:
-    """For `count`, whose figures must not depend on what ran before it."""
+    """Fix the random state and the modes for `count`, whose figures must not depend on what ran
+    before it.
+    """
     patches.enter_context(patching.collector_paused())
     patches.enter_context(randomness.seeded())
-    # Not torch.manual_seed, which would also seed accelerators that we have not saved.
+    # `torch.manual_seed` would also seed accelerators whose state has not been saved here.
     on_gpu = torch.cuda.default_generators if settings.device.type == "cuda" else ()
     for generator in (torch.default_generator, *on_gpu):
         patches.callback(generator.set_state, generator.get_state())
@@ -31,7 +33,7 @@ def isolate(patches: Patches, settings: Settings) -> None:
 
 
 def run_eagerly(patches: Patches) -> None:
-    """Every operator must pass through Python, in this thread."""
+    """Make every operator pass through Python, in this thread."""
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))
     patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
     # Following a module's call adds frames to the three that PyTorch takes for it.

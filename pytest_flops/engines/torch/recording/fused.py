@@ -57,7 +57,11 @@ class FusedCalls:
         runs_kernels: bool = True,
         describe: Callable[[Operation], Operation] | None = None,
     ) -> _Result:
-        """Charge `cost` for `run()`. A declared call says what to list `if_unknown`."""
+        """Charge `cost` in place of the operators that `run()` calls.
+
+        A declared call gives `if_unknown`, which is listed as uncounted if its backward pass has no
+        cost. `describe` may add to the call's record.
+        """
         __tracebackhide__ = True
         outside = self._ownership.here()
         if outside.muted:
@@ -68,7 +72,7 @@ class FusedCalls:
             self._recorder.adjustments.insert(0, _without_flops)
         is_selective = compat.is_selective_checkpoint()
         if is_selective and runs_kernels and cost.forward.matmul and not region.is_declared:
-            region.has_run = False  # the checkpoint may hand out the result that it saved
+            region.has_run = False  # The checkpoint may hand out the result that it saved.
         edges, kept, results = _edges(cost), Kept(), []
         first = compat.next_sequence_number()
         try:
@@ -80,7 +84,7 @@ class FusedCalls:
             ):
                 result = run()
             results = tensors_in(result)
-        finally:  # a recomputation stops as soon as it has what the gradient needs
+        finally:  # A recomputation raises as soon as it has what the gradient needs.
             operation = fused_operation(op, operands, results, cost.forward)
             if describe is not None:
                 operation = describe(operation)
@@ -96,9 +100,10 @@ class FusedCalls:
         self._expect_backward(region, operation, cost, weakref.ref(edges), is_kept, if_unknown)
         for node in filter(None, (tensor.grad_fn for tensor in results)):
             if compat.sequence_number(node) >= first:
-                compat.keep_alive_with(node, self, edges)  # we must not keep the graph alive
+                # Holding it here would keep the graph alive.
+                compat.keep_alive_with(node, self, edges)
                 compat.free_without_recursion(node)
-                if isinstance(node, compat.PYTHON_NODE):  # its backward may run no operator
+                if isinstance(node, compat.PYTHON_NODE):  # Its backward pass may run no operator.
                     node.register_prehook(self._on_gradient)
         return result
 

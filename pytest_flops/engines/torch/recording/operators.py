@@ -48,7 +48,9 @@ class OperatorMeter:
     def note_host_read(
         self, operator: Operator, frame: Frame, args: Sequence[object], kwargs: dict[str, object]
     ) -> None:
-        """For an operator whose result, or its shape, the host may have to wait for."""
+        """Record a host sync if the operator's result, or its shape, needs values from
+        the device.
+        """
         read = tensors_in((args, kwargs))
         if operator.name == "index":
             read = [index for index in read[1:] if index.dtype in _MASK_DTYPES]

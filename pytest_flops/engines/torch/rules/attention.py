@@ -20,7 +20,8 @@ def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) ->
     def backward(query: bool, key: bool, value: bool, bias: bool) -> Work:
         return formulas.attention_backward(*sizes, query=query, key=key, value=value, bias=bias)
 
-    # A float32 for each query row. PyTorch turns a boolean mask into an additive one.
+    # The kernel keeps one float32 for each query row. PyTorch also turns a boolean mask into an
+    # additive one, which is kept in its place.
     extra = 4 * query.numel() // max(query.size(-1), 1)
     kept = [query, key, value]
     if bias is not None and bias.dtype == torch.bool:
@@ -32,7 +33,7 @@ def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) ->
 
 
 def heads_of(query: Any, key: Any) -> int:
-    """Query heads over all batches. The other operand's may be fewer, or broadcast over them."""
+    """Return the query heads of all batches. The key may have fewer, or be broadcast over them."""
     query_batch, key_batch = query.shape[:-2], key.shape[:-2]
     if query_batch == key_batch:
         return int(math.prod(query_batch))
@@ -42,7 +43,7 @@ def heads_of(query: Any, key: Any) -> int:
 
 
 def scaled_dot_product(call: Call) -> Fused:
-    """Heads come before the sequence, and a causal mask starts at the first key."""
+    """In this layout the heads come before the sequence. A causal mask starts at the first key."""
     query, key, value = call[0], call[1], call[2]
     mask = call["attn_bias"] if call["attn_mask"] is None else call["attn_mask"]
     pairs = sum(
@@ -120,16 +121,16 @@ class _AsComputed:
 
 
 def components(query: torch.Tensor, key: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each sequence of a nested batch, or else the whole batch."""
+    """Return the query and key of each sequence of a nested batch, or else of the whole batch."""
     if not (query.is_nested or key.is_nested):
         return [(query, key)]
     queries, keys = query.unbind(), key.unbind()
-    batch = max(len(queries), len(keys))  # a batch of one is broadcast
+    batch = max(len(queries), len(keys))  # A batch of one is broadcast.
     return [(queries[i % len(queries)], keys[i % len(keys)]) for i in range(batch)]
 
 
 def _padded_shape(call: Call, tokens: torch.Tensor) -> tuple[int, int]:
-    """Batch and length, with the padding that the fast path strips put back."""
+    """Return the batch size and the length, including the padding that the fast path strips."""
     if not tokens.is_nested:
         return tokens.shape[0], tokens.shape[1]
     longest = max(sequence.shape[0] for sequence in tokens.unbind())
@@ -144,23 +145,24 @@ def _self_attention(call: Call, query: Any, key: Any, heads: int, mask: Any) -> 
     )
     projected = 2 * batch * (queries + keys) * width
     projections = formulas.product(projected, width).plus(formulas.elementwise(projected))
-    if mask is not None and call["mask_type"] == 1:  # one row of padding for each sequence
+    if mask is not None and call["mask_type"] == 1:  # The mask has one row for each sequence.
         mask = mask[:, None, None, :]
     if mask is not None and mask.dtype == torch.bool:
-        mask = ~mask  # here True hides a key
+        mask = ~mask  # In the fast path, True hides a key.
     pairs = call.known.live_pairs(batch * heads, queries, keys, mask, is_causal=False)
     return projections.plus(formulas.attention(pairs, width // heads, width // heads))
 
 
 @rule("_native_multi_head_attention")
 def _multi_head(call: Call) -> Work:
-    mask = None if call["need_weights"] else call["mask"]  # the slow path is not fused then
+    # With weights, the slow path ignores masks too.
+    mask = None if call["need_weights"] else call["mask"]
     return _self_attention(call, call[0], call[1], call["num_head"], mask)
 
 
 @rule("_transformer_encoder_layer_fwd")
 def _encoder_layer(call: Call) -> dict[str, Work]:
-    """Split between the children that run it when the fast path is off."""
+    """Split the fused layer's work between the children that do it when the fast path is off."""
     tokens = math.prod(_padded_shape(call, call[0]))
     hidden, width = call["ffn_weight_1"].shape
     activation = FUSED["gelu"].forward if call["use_gelu"] else 1

@@ -10,7 +10,7 @@ from pytest_flops.engines.torch.rules.elementwise import arithmetic_on
 from pytest_flops.engines.torch.rules.registry import Call, Fused, is_inexact, rule
 from pytest_flops.model.operation import Work
 
-# For each constant: its forward operators, then its backward operators.
+# Each constant of `FUSED` is listed with its forward operators, and then its backward operators.
 _PER_ELEMENT = {
     "softmax": (
         "_softmax _safe_softmax _masked_softmax _sparse_softmax softmax "
@@ -94,7 +94,7 @@ rule("_weight_norm_interface_backward")(functools.partial(_backward, "weight_nor
 
 
 def _norm_backward(name: str, call: Call) -> Work:
-    """The whole constant, less the gradients of a frozen scale or shift."""
+    """Charge the norm's whole constant, less the gradients of a scale or shift that is frozen."""
     if call["output_mask"] is None:
         return _backward(name, call)
     for_input, for_scale, *rest = call["output_mask"]

@@ -22,7 +22,9 @@ class ShapeNeedsValues(Exception):
 
 
 def infer(operator: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-    """Meta twins of the tensor operands, in order, and the operator's result for them."""
+    """Return a meta tensor for each tensor operand, in order, and the operator's result
+    for them.
+    """
     tensors = list(nest.leaves((args, kwargs), torch.Tensor))
     for tensor in tensors:
         if not (is_plain(tensor) or (is_sparse(tensor) and operator.name in _DENSE_FROM_SPARSE)):
@@ -38,7 +40,8 @@ def infer(operator: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[list[A
         if any(t.layout != torch.strided for t in nest.leaves(result, torch.Tensor)):
             raise ShapeNeedsValues
         return twins, result
-    # The real kernel has the last word: it may accept this, and its error is the familiar one.
+    # The meta kernel has refused the call. The real kernel may accept it, and if it does not, its
+    # error is the one that users know.
     return _run_on("cpu", operator, args, kwargs)
 
 
@@ -86,7 +89,10 @@ def _is_plainly_laid_out(tensors: list[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _pointwise(operator: Operator, tensors: list[Any], args: Any, kwargs: Any) -> Any:
-    """The dtype comes from a real call on single elements: the meta kernels are slow Python."""
+    """Work out an elementwise result, since the meta kernels for these are slow Python.
+
+    The dtype comes from a real call on single elements.
+    """
     shape = torch.broadcast_tensors(*tensors)[0].shape
     samples = [
         torch.ones((1,) * arg.ndim, dtype=arg.dtype, device="cpu")
@@ -96,7 +102,7 @@ def _pointwise(operator: Operator, tensors: list[Any], args: Any, kwargs: Any) -
     ]
     try:
         sample = operator.func(*samples, **kwargs)
-    except RuntimeError:  # perhaps only the CPU lacks this dtype
+    except RuntimeError:  # Perhaps only the CPU lacks this dtype.
         sample = None
     if sample is samples[0] and shape == args[0].shape:
         return args[0]
@@ -107,7 +113,7 @@ def _pointwise(operator: Operator, tensors: list[Any], args: Any, kwargs: Any) -
 
 def _addmm(call: Call) -> Any:
     product = torch.mm(call[1], call[2])
-    call[0].expand(product.shape)  # raises if it does not fit
+    call[0].expand(product.shape)  # This raises if the bias does not fit.
     return product
 
 
@@ -219,7 +225,7 @@ def largest_bytes(result: Any) -> int:
 
 
 def size_bound(items: Any) -> int:
-    """A cheap upper bound on the elements of an operator's result, from its arguments."""
+    """Return a cheap upper bound on the elements of an operator's result, from its arguments."""
     bound = 1
     for item in items:
         if isinstance(item, torch.Tensor):

@@ -13,7 +13,7 @@ from pytest_flops.engines.torch.rules import convolutions, linalg, products, rec
 from pytest_flops.engines.torch.rules.registry import Call, Fused, Saved
 from pytest_flops.model.operation import FREE
 
-# None leaves the call to the rules of the kernels underneath.
+# A rule that returns None leaves the call to the rules of the kernels underneath.
 WholeRule = Callable[[Call], Fused | None]
 
 _aten = torch.ops.aten
