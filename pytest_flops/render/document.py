@@ -163,7 +163,7 @@ def estimate(tree: Tree, compared: str = "") -> str | None:
     """Word a named device's time and memory, and how much of the time was never measured."""
     if tree.device is None:
         return None
-    sentences = [f"{compared or opening(tree, None, None)}."]
+    sentences = [f"{compared or opening(tree)}."]
     if tree.fits is False:
         sentences.append("The step does not fit.")
     if tree.is_known("seconds"):

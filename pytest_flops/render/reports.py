@@ -74,10 +74,10 @@ def _with_aliases(count: Document) -> dict[str, object]:
     return {**count, "modules": {**modules, **repeated}}
 
 
-def properties(entry: Entry, tree: Tree | None = None, compared: str = "") -> dict[str, object]:
+def properties(entry: Entry, tree: Tree, compared: str) -> dict[str, object]:
     """Return the whole model's figures, by the names that they have in JUnit XML."""
     estimates: dict[str, object] = {}
-    if tree is not None and tree.device is not None:
+    if tree.device is not None:
         estimates = {"estimate": estimate(tree, compared), "device": tree.device.name}
         if tree.fits is not None:
             estimates["fits"] = tree.fits

@@ -61,7 +61,7 @@ def test_the_document_has_each_quantity_at_each_level():
 
 
 def test_junit_properties():
-    figures = properties(Entry.of(model()))
+    figures = properties(Entry.of(model()), model(), "")
     assert (figures["peak_bytes"], figures["collectives.all_gather"]) == (2048, 1)
     assert (figures["per_device.forward"], figures["matmul.total"]) == (100, 2480)
 
