@@ -46,6 +46,8 @@ class Spec:
 
     def sized(self, dims: Mapping[str, int]) -> Spec:
         """Return this spec with each named dim replaced by its size."""
+        if str not in map(type, self.shape):
+            return self
         for dim in self.shape:
             if isinstance(dim, str) and dim not in dims:
                 raise ArgumentError(
@@ -75,7 +77,7 @@ def spec(
 
 def _dim(dim: object) -> int | str:
     if isinstance(dim, str) and dim.isidentifier():
-        return dim
+        return str(dim)
     if is_count(dim):
         return int(dim)
     raise ArgumentError(
