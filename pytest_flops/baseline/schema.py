@@ -41,7 +41,11 @@ class RepeatedModule(Misshapen):
 
 def format_for(entries: Iterable[Entry]) -> int:
     """Return the oldest format that can hold these entries, so that older releases read it too."""
-    return 3 if any(entry.device or entry.known & UNCOUNTED for entry in entries) else 2
+    for entry in entries:
+        has_device = (entry.device, entry.estimate) != (None, None)
+        if has_device or not (entry.known | entry.unknown).isdisjoint(_FIGURES_SINCE_3):
+            return 3
+    return 2
 
 
 def entry_data(entry: Entry, fold: bool = True) -> dict[str, object]:

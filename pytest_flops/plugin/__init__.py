@@ -15,6 +15,7 @@ from pytest_flops.plugin import options
 from pytest_flops.plugin.collection import Collection
 from pytest_flops.plugin.controller import Controller
 from pytest_flops.plugin.naming import MARKER
+from pytest_flops.plugin.reloading import LibraryKeeper
 
 if TYPE_CHECKING:
     from pytest_flops.api.counting import Counter
@@ -36,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(LibraryKeeper(), "flops-libraries")
     config.addinivalue_line("markers", _MARKER_HELP)
     settings = options.read(config)
     collection = config.stash[_COLLECTION] = Collection(config, settings, _FIXTURE_FUNCTION)

@@ -1,4 +1,4 @@
-"""The `fake_mesh` fixture."""
+"""The `fake_mesh` and `fake_device` fixtures."""
 
 import pytest
 
@@ -46,3 +46,22 @@ def test_bad_sizes_name_the_fix(fake_mesh):
     with pytest.raises(pytest_flops.FlopsError, match="a number of ranks, 1 or more"):
         fake_mesh(dp=0)
     assert not distributed.is_initialized()
+
+
+def test_a_fake_device_lasts_for_its_test_and_overrides_the_ini_file(project):
+    (project.path / "conftest.py").unlink()
+    project.write("""
+        import torch
+
+        @budget(fits=True, baseline=False)
+        def test_on_the_device(fake_mesh, fake_device, flops):
+            fake_device("h100")
+            assert torch.cuda.get_device_capability() == (9, 0)
+            assert fake_mesh(8).device_type == "cuda"
+            # With its gradient this takes 32 GiB, which an RTX 3090 does not have.
+            flops(torch.nn.Linear(2**16, 2**16, device="cuda"), spec(1, 2**16))
+
+        def test_afterwards():
+            assert not torch.cuda.is_available()
+    """)
+    project.spawn("-o", "flops_device=rtx3090").assert_outcomes(passed=2)

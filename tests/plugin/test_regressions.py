@@ -34,6 +34,20 @@ REGRESSIONS = {
     ),
     "torch[new_sync]": (WAITS, "host_syncs", "layers.{0..2}"),
     "torch[unfrozen]": ("more parameters are trainable", "trainable_params", "embed"),
+    "torch[larger_activation]": (
+        "the same products keep more for the backward pass in layers.{0..2}\n",
+        "activation_bytes",
+        "layers.{0..2}",
+    ),
+    "torch[mask]": (
+        "attention moved from the flash kernel to the slower efficient kernel",
+        "attention_kernels.efficient",
+        "layers.{0..2}.attn",
+    ),
+    "torch[unaligned]": ("products in head have a size that is no longer", "seconds", "head"),
+    "torch[leak]": ("memory leaks: each step retains 128 MiB more", "retained_bytes", None),
+    "torch[graph_break]": ("there is a new graph break at ", "graph_breaks", None),
+    "torch[lost_compilation]": ("the model is no longer compiled", "seconds", None),
     "jax[float32]": (WIDER, "weight_bytes", "head.Dense_0"),
     "jax[lost_checkpointing]": (
         LOST.format("layers_{0..2}"),
@@ -58,6 +72,8 @@ HARMLESS = [
     "torch[autocast]",
     "torch[fused_attention]",
     "torch[other_routing]",
+    "torch[compilation]",
+    "torch[padding]",
     "jax[renumbered]",
     "jax[jit]",
     "jax[lower_precision]",
@@ -91,5 +107,8 @@ def test_the_default_gate(project, monkeypatch, framework, package):
         assert (found["outcome"], len(failures)) == ("failed", 1), change
         assert failures[0].startswith(cause), change
         assert f"\n{quantity} grew " in failures[0], change
-        assert f"\n  {module} " in failures[0], change
-        assert failures[0].count("\n  module ") == 1, change
+        if quantity in ("graph_breaks", "host_syncs"):
+            assert "test_a.py:" in failures[0], change
+        if module is not None:
+            assert f"\n  {module} " in failures[0], change
+            assert failures[0].count("\n  module ") == 1, change

@@ -30,6 +30,13 @@ class Config:
     decodes: bool = False
     copies_cache: bool = False
     routing_seed: int | None = None
+    accelerator: str | None = None
+    masked: bool = False
+    spelt_out_activation: bool = False
+    words: int = WORDS
+    keeps_logits: bool = False
+    breaks_graph: bool = False
+    batch: int = 2
 
 
 class Attention(nn.Module):
@@ -47,7 +54,8 @@ class Attention(nn.Module):
             self.cache[0, :, :, -1:], self.cache[1, :, :, -1:] = k, v
             k, v = self.cache.clone() if self.config.copies_cache else self.cache
         if self.config.fused:
-            mixed = functional.scaled_dot_product_attention(q, k, v)
+            mask = q.new_ones(LENGTH, LENGTH, dtype=torch.bool) if self.config.masked else None
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask)
         else:
             mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))
@@ -87,16 +95,23 @@ class Block(nn.Module):
         x = x + self.attn(self.norm(x))
         if self.config.logs:
             self.largest = x.max().item()
+        if self.config.breaks_graph:
+            torch._dynamo.graph_break()
+        if self.config.spelt_out_activation:
+            hidden = self.mlp[0](x)
+            return x + self.mlp[2](hidden * torch.sigmoid(1.7 * hidden))
         return x + self.mlp(x)
 
 
 class Head(nn.Linear):
     def __init__(self, config):
-        super().__init__(WIDTH, WORDS)
-        self.upcast = config.upcast
+        super().__init__(WIDTH, config.words)
+        self.upcast, self.kept = config.upcast, [] if config.keeps_logits else None
 
     def forward(self, x):
         logits = super().forward(x)
+        if self.kept is not None:
+            self.kept.append(logits.detach())
         return (logits.float() if self.upcast else logits).log_softmax(-1)
 
 
@@ -121,6 +136,7 @@ class Model(nn.Module):
 
 
 REAL = {"device": "cpu", "dtype": torch.float32}
+A100 = {"accelerator": "a100", "batch": 256}
 # What the model is like at first, and what changes.
 CHANGES = {
     "float32": ({}, {"dtype": torch.float32}),
@@ -132,6 +148,14 @@ CHANGES = {
     "copied_cache": ({"decodes": True}, {"copies_cache": True}),
     "new_sync": (REAL, {"logs": True}),
     "unfrozen": ({"frozen": True}, {"frozen": False}),
+    "larger_activation": ({"fused": False}, {"spelt_out_activation": True}),
+    "mask": (A100, {"masked": True}),
+    "unaligned": (A100, {"words": WORDS - 1}),
+    "leak": (A100, {"keeps_logits": True}),
+    "graph_break": ({**A100, "compiled": True}, {"breaks_graph": True}),
+    "lost_compilation": ({**A100, "compiled": True}, {"compiled": False}),
+    "compilation": (A100, {"compiled": True}),
+    "padding": ({**A100, "words": WORDS - 47}, {"words": WORDS}),
     "real_weights": ({}, {"device": "cpu"}),
     "renumbered": ({}, {"first_layer": 1}),
     "reshape": ({}, {"reshapes": True}),
@@ -150,8 +174,9 @@ def test_torch(flops, change):
     torch.manual_seed(config.routing_seed or 0)
     with torch.device(config.device):
         model = Model(config).to(config.dtype)
-    shape = 2, 1 if config.decodes else LENGTH if config.routing_seed is None else 6
+    shape = config.batch, 1 if config.decodes else LENGTH if config.routing_seed is None else 6
     is_real = before.get("device") == "cpu"
     tokens = torch.randint(WORDS, shape) if is_real else spec(*shape, dtype="int64")
     with torch.set_grad_enabled(not config.decodes):
-        flops(torch.compile(model) if config.compiled else model, tokens)
+        model = torch.compile(model) if config.compiled else model
+        flops.using(device=config.accelerator)(model, tokens)
