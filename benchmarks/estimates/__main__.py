@@ -5,6 +5,7 @@ traces are cached in LOCATION/traces. Count them once, and again after a change 
 
     python -m benchmarks.estimates LOCATION --count all
     python -m benchmarks.estimates LOCATION --write
+    python -m benchmarks.estimates LOCATION
 """
 
 import argparse
@@ -137,10 +138,13 @@ def main():
     parser.add_argument(
         "--count", nargs="+", choices=["all", *READERS, "memory"], help="count traces"
     )
-    parser.add_argument("--write", action="store_true", help=f"write {FITTED.name}")
+    parser.add_argument(
+        "--write", action="store_true", help=f"write {FITTED.name}, and score nothing"
+    )
     parser.add_argument("--worst", type=int, default=0, help="list the worst runs of each table")
     options = parser.parse_args()
     cache = Cache(options.location / "traces", may_count=bool(options.count))
+    gc.freeze()  # Collections then skip the frameworks' own objects.
     if options.count:
         for name in [*READERS, "memory"] if "all" in options.count else options.count:
             collections.deque(
@@ -157,6 +161,7 @@ def main():
                 problem.waits[index] = estimate(run, calibrations[chip_of(run.device)])[1]
     if options.write:
         write(fitted(problem, lambda run: True))
+        return
     print_scores(problem, options.worst)
     print(*memory.scores(options.location, cache), sep="\n")
 

@@ -71,17 +71,15 @@ def sample(rows, per_family):
 
 def image_model(name, size, batch, mode, layout, has_fast_norm=False, precision="amp"):
     """Count one step as timm's benchmark.py runs it."""
-    timm.layers.set_fast_norm(has_fast_norm)
     timm.layers.set_fused_attn(mode != "train")  # The training tables are older than that kernel.
     with torch.device("meta"):
         model = timm.create_model(name)
         if mode != "train":
             model = reparameterize_model(model.eval(), inplace=True)
-    if (
-        has_fast_norm
-        and mode == "infer"
-        and not any("_fast_norm" in vars(m) for m in model.modules())
-    ):
+    norms = [module for module in model.modules() if "_fast_norm" in vars(module)]
+    for norm in norms:
+        norm._fast_norm = has_fast_norm
+    if has_fast_norm and mode == "infer" and not norms:
         return None  # The setting changes nothing, so the count without it serves.
     if layout == "nhwc":
         model.to(memory_format=torch.channels_last)
@@ -101,7 +99,8 @@ def image_model(name, size, batch, mode, layout, has_fast_norm=False, precision=
         return optimizer.step()
 
     shape = (batch, size, size, 3) if layout == "nhwc" else (batch, 3, size, size)
-    counter = count.using(device="rtx4090", method=step, backward=mode == "train")
+    is_training = mode == "train"
+    counter = count.using(device="rtx4090", method=step, step=is_training, backward=is_training)
     torch.compiler.reset()
     return counter(model, spec(shape), spec(batch, dtype="int64"))
 

@@ -146,7 +146,7 @@ def _train(model, loss, shape, device, mesh, reduce_dtype, reshard=True):
         optimizer.step()
         optimizer.zero_grad()
 
-    return count.using(device=device, method=step)(model, spec(shape, dtype="int64"))
+    return count.using(device=device, method=step, step=True)(model, spec(shape, dtype="int64"))
 
 
 def mpt(size, layers, length, batch, ranks, is_checkpointed, is_pure, reshard):

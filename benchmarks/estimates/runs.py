@@ -60,7 +60,9 @@ class Cache:
             path = self._folder / f"{name}.pickle"
             if self._may_count and not path.exists():
                 try:
-                    path.write_bytes(pickle.dumps(_counted(function, arguments)))
+                    partial = path.with_suffix(".partial")  # An interrupt leaves no broken trace.
+                    partial.write_bytes(pickle.dumps(_counted(function, arguments)))
+                    partial.replace(path)
                 except Exception as error:
                     print(f"{name} was not counted: {error!r:.300}", file=sys.stderr)
             self._loaded[name] = pickle.loads(path.read_bytes()) if path.exists() else None
@@ -73,6 +75,8 @@ def _counted(function, arguments):
         report = function(*arguments)
     if report is None:
         return None
+    if report._tree.notes:  # The count is not that of the program, as when compiling failed.
+        raise RuntimeError(report._tree.notes[0])
     trace, blocks = add_seconds.call_args.args[0], {}
 
     def bare(block):

@@ -131,6 +131,16 @@ def test_a_kernel_in_a_side_lane_waits_without_holding_up_the_others(factors):
     assert step.call(lasting(30)).figures()["seconds"] == 31 * MS
 
 
+def test_work_on_offloaded_blocks_waits_for_them_and_runs_at_the_speed_of_the_host(factors):
+    step = Step()
+    shard = step.trace.existing(GB, MemoryKind.GRADIENTS)
+    shard.is_on_host = True
+    update = Operation("mul", work=Work(other=1), kernel=Kernel.NONE, launches=0)
+    step.call(Operation("copy", transfer_bytes=GB), writes=(shard,), lane=1)
+    figures = step.call(update, writes=(shard,)).figures()
+    assert figures["seconds"] == figures["slowdowns.offloading"] == (20 + 20) * MS
+
+
 def test_stacked_modules_share_their_time(factors):
     step = Step()
     step.call(lasting(4), "a", sharers=(step.trace.tree.node("b"),))

@@ -34,17 +34,7 @@ def add_seconds(trace: Trace, device: Device) -> None:
     for (owners, figure), nanoseconds in amounts.items():
         if nanoseconds:
             _charge(owners, figure, nanoseconds)
-    if any(map(_computes_on_host, calls)):
-        tree.remark(
-            "The step also computes on the host, which the estimate of its time leaves out."
-        )
     tree.unmeasured_share = unmeasured / schedule.now if schedule.now else 0.0
-
-
-def _computes_on_host(call: OpCall) -> bool:
-    """Scalars on the host, such as an optimizer's count of steps, take no time to speak of."""
-    first = call.writes[0] if call.writes else None
-    return bool(first and first.is_on_host and first.nbytes >> 20 and any(call.operation.work))
 
 
 def _charge(owners: Owners, figure: str, nanoseconds: int) -> None:

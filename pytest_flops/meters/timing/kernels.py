@@ -26,6 +26,7 @@ def terms_of(
         return [Term("host_link", seconds, "communication", True)]
     if not (operation.launches or operation.moved_bytes or any(operation.work)):
         return []
+    is_backward |= operation.name.endswith("_backward")  # A step need not say that it is one.
     terms = [Term("kernel", operation.launches * _MICROSECOND, "launches", True)]
     if not products.flops_of(operation):
         terms += _without_products(operation, device, is_compiled)
@@ -61,6 +62,9 @@ def _without_products(operation: Operation, device: Device, is_compiled: bool) -
     specs = (*operation.operands, *operation.results)
     values = 8 * nbytes / dtype_bits(specs[0].dtype if specs else "float32")
     instructions = (values + (operation.device_work or operation.work).other) / 64
+    if family in ("batch_norm.training.first", "batch_norm.backward.first"):
+        # One multiprocessor takes a whole channel, so a few channels leave the others idle.
+        instructions *= max(device.multiprocessors / specs[0].shape[1], 1)
     yield traffic(family, nbytes, device)
     yield Term(f"{family}.values", instructions / cycles(device), INSTRUCTIONS)
     if is_compiled:

@@ -18,6 +18,7 @@ from pytest_flops.model.trace import Block, OpCall
 from pytest_flops.model.tree import Node
 
 _MICROSECOND = 1000
+_HOST_BYTES_PER_NANOSECOND = 50  # This is a guess at a CPU's bandwidth, for offloaded work.
 _HEAVY = (Kernel.PRODUCT, Kernel.CONVOLUTION, Kernel.ATTENTION)
 
 Owners = tuple[Node, tuple[Node, ...]]  # These are a call's owner and the modules that share it.
@@ -63,6 +64,8 @@ class Schedule:
             elif operation.is_graph_entry:
                 self._host += entry * repeats
             elif operation.kernel is Kernel.NONE and repeats and not operation.transfer_bytes:
+                if call.writes and call.writes[0].is_on_host and any(operation.work):
+                    self._compute_on_host(call)
                 continue
             is_compiled = call.graph is not None
             self._host += (compiled if is_compiled else eager) * operation.launches * repeats
@@ -100,6 +103,17 @@ class Schedule:
             done = _Ready(self.now)
         for block in call.writes:
             self._ready[block] = done
+
+    def _compute_on_host(self, call: OpCall) -> None:
+        """The CPU does the work on offloaded blocks, such as an offloaded optimizer's step."""
+        nbytes = sum(block.nbytes for block in (*call.reads, *call.writes))
+        nanoseconds = nbytes * call.repeats // _HOST_BYTES_PER_NANOSECOND
+        self._host = max(self._host, self._inputs(call).time) + nanoseconds
+        if (idle := self._host - self.now) > 0 and nanoseconds:
+            self.now = self._host
+            self.unmeasured += idle
+            for figure in ("seconds.communication", "slowdowns.offloading"):
+                self.waits[(call.owner, call.sharers), figure] += idle
 
     def _exchange(self, call: OpCall, nanoseconds: int) -> None:
         if not call.lane:

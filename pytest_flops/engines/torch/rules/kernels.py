@@ -28,7 +28,7 @@ _CLASSES = tuple(
         (r".*group_norm.*", Kernel.NORM, "group_norm"),
         (r".*(layer|rms|weight)_norm.*", Kernel.NORM, "layer_norm"),
         (r".*softmax.*", Kernel.NORM, "softmax"),
-        (r"(adaptive_)?max_pool.*", Kernel.POOLING, "max_pool"),
+        (r"(adaptive_|prims::_low_memory_)?max_pool.*", Kernel.POOLING, "max_pool"),
         (r"_?(adaptive_)?avg_pool.*", Kernel.POOLING, "average_pool"),
         (r"_?upsample_nearest.*d", Kernel.LOOK_UP, ""),
         (r"_?upsample_.* .*grid_sampler.*", Kernel.POOLING, "resampling"),
