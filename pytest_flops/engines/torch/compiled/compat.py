@@ -58,10 +58,12 @@ def _wrapped_by(wrapper: object) -> Any:
 def users_backend(callback: object) -> tuple[object, str, Mapping[str, object], bool]:
     """Return the backend of a region, its name, its Inductor options, and `fullgraph`."""
     converter = _wrapped_by(callback)
-    backend = _wrapped_by(_wrapped_by(converter))
-    name = getattr(backend, "compiler_name", None) or _wrapped_by(converter)._compiler_name
+    backend, name = converter, None
+    while (inner := _wrapped_by(backend)) is not None:
+        backend, name = inner, getattr(inner, "_compiler_name", None) or name
     options = backend.config if isinstance(backend, torch._TorchCompileInductorWrapper) else {}
-    return backend, str(name), options, isinstance(converter, _convert.ConvertFrameAssert)
+    name = name or getattr(backend, "__name__", type(backend).__name__)
+    return backend, name, options, isinstance(converter, _convert.ConvertFrameAssert)
 
 
 def with_backend(callback: Any, backend: Function, allows_breaks: bool = False) -> Function:

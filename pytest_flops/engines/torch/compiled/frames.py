@@ -22,8 +22,8 @@ from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.model.operation import Kernel, Operation, Phase
 from pytest_flops.model.tree import Node
 
-# These frames of ours take over one operator, so nothing that they call is the model's code.
-_HANDLERS = ("__torch_dispatch__", "__torch_function__", "_with_keys")
+# These modules of ours pass calls on to the model's code. What our others call is not compiled.
+_GO_BETWEENS = ("patching", "patch_table", "modules", "ddp")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 # DDP, FSDP and the optimizers always break the graph around what they wrap, which is no fault.
 _WRAPPERS = tuple(
@@ -88,8 +88,9 @@ class FrameCompiler:
     def on_frame(self, callback: _Callback, frame: Any, state: Sequence[object]) -> object:
         __tracebackhide__ = True
         code = frame.f_code
-        if str(frame.f_globals.get("__name__")).startswith("pytest_flops."):
-            return compat.skip_frame(with_callees=code.co_name in _HANDLERS)
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("pytest_flops.") or code.co_filename.startswith(tracing.OUR_FOLDER):
+            return compat.skip_frame(with_callees=module.rpartition(".")[2] not in _GO_BETWEENS)
         if self._meters.ownership.here().hidden:  # Nothing of this call is counted.
             return compat.skip_frame(with_callees=True, is_lasting=False)
         if not compat.is_skipped(code):

@@ -22,7 +22,7 @@ from pytest_flops.engines.torch.forms import CPU
 from pytest_flops.engines.torch.intercept import optimizers
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(pytest_flops.common.__file__)) + os.sep
+OUR_FOLDER = os.path.dirname(os.path.dirname(pytest_flops.common.__file__)) + os.sep
 _TRITON_FOLDER = os.path.join(os.sep, "triton", "runtime", "")
 # The stand-ins for flash-attn only call a custom operator, as the real package does.
 _TRACEABLE = tuple(os.path.join("kernels", name) for name in ("stand_ins.py", "flash_interface.py"))
@@ -101,7 +101,7 @@ class Tracing:
                 self._context.substitutes.adopt(module, module.modules())
 
     def _is_refused(self, code: types.CodeType) -> bool:
-        is_ours = code.co_filename.startswith(_OUR_FOLDER) and code.co_name != "<lambda>"
+        is_ours = code.co_filename.startswith(OUR_FOLDER) and code.co_name != "<lambda>"
         is_ours = is_ours and not code.co_filename.endswith(_TRACEABLE)
         if not (is_ours or _TRITON_FOLDER in code.co_filename):
             return False
