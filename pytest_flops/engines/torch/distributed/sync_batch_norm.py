@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -31,8 +32,8 @@ class SyncBatchNorms:
         __tracebackhide__ = True
         if not (layer.training and dist.is_initialized()) or is_on_gpu(input):
             return original(layer, input)
-        group, channels = layer.process_group or dist.group.WORLD, layer.num_features
-        owner = self._meters.ownership.here().node
+        group = layer.process_group or cast(dist.ProcessGroup, dist.group.WORLD)
+        channels, owner = layer.num_features, self._meters.ownership.here().node
 
         def record(kind: str, sent: int, received: int) -> None:
             operation = exchanges.operation_of(kind, [Spec((sent,))], [Spec((received,))], group)

@@ -62,7 +62,7 @@ class FlashAttention:
 
     def _redirect(self, module: str, version: int) -> None:
         for name in FUNCTION_NAMES:
-            function = getattr(sys.modules[module], name, None)
+            function: Any = getattr(sys.modules[module], name, None)
             # A stand-in is defined elsewhere, and calls our operator by itself.
             is_installed = inspect.isfunction(function) and function.__module__ == module
             if is_installed and not self._context.rules.has_rule(function):

@@ -137,4 +137,4 @@ def unpad_input(hidden_states: Tensor, attention_mask: Tensor) -> tuple[object, 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
-    return padded.index_put_((indices,), hidden_states).unflatten(0, (batch, seqlen))
+    return torch.unflatten(padded.index_put_((indices,), hidden_states), 0, (batch, seqlen))

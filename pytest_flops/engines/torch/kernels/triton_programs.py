@@ -148,7 +148,8 @@ class Programs:
         self, arg1: Any, arg2: Any = None, step: Any = None, *hints: object, **options: object
     ) -> Iterator[Any]:
         """A trip that takes no decision does the same work as every other, so only one is run."""
-        trips = range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
+        start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+        trips = range(start, stop, 1 if step is None else step)
         for position, trip in enumerate(trips):
             flops, decisions, first = self._flops.copy(), self._decisions, self.steps + 1
             self._spend(1)
