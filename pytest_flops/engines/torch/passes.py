@@ -201,7 +201,9 @@ class Step:
         return loss
 
     def _seed(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._settings.executes or not is_plain(tensor) or compat.inner_tensors(tensor):
+        # A fused loss may check that its gradient is 1, so a scalar's seed has its value.
+        is_real = self._settings.executes or not tensor.ndim
+        if is_real or not is_plain(tensor) or compat.inner_tensors(tensor):
             return _ones_like(tensor)
         with compat.modes_paused():  # The seed gets the layout that `ones_like` would give it.
             form = Form.of(torch.empty_like(Form.of(tensor).on("meta")), tensor.device)

@@ -57,3 +57,19 @@ def test_outputs_that_the_model_keeps_are_retained(keeps):
     with torch.autocast("cpu", torch.bfloat16):
         report = count.using(device="h100")(model, spec(32, 64))
     assert report.retained_bytes == keeps * 32 * 64 * 2
+
+
+def test_a_loss_may_check_that_its_gradient_is_one():
+    class Checked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.shape = x.shape
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert torch.equal(gradient, torch.tensor(1.0))
+            return gradient.expand(ctx.shape)
+
+    report = count.using(loss=Checked.apply)(nn.Linear(64, 64, device="meta"), spec(32, 64))
+    assert report.matmul.backward == 2 * 32 * 64 * 64
