@@ -44,7 +44,7 @@ def _has_fraction(dtype: DTypeLike) -> bool:
 def is_quantized(array: Array) -> bool:
     """Return whether an array has integers that are narrower than those of ids and indices."""
     dtype = dtype_of(array) if isinstance(array, Spec) else array.dtype
-    return bool(jnp.issubdtype(dtype, jnp.integer)) and jnp.iinfo(dtype).bits < 32
+    return bool(jnp.issubdtype(dtype, jnp.integer)) and jnp.dtype(dtype).itemsize < 4
 
 
 def is_key(dtype: DTypeLike) -> bool:

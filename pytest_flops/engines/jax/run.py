@@ -62,18 +62,19 @@ def count(
         except Exception as error:
             if isinstance(error, input_values.NEEDS_VALUE) and not may_read:
                 may_read = True
-                reason: str | None = "the model reads the value of an array"
-            elif (reason := adapter.recovery(error)) is None:
+                reasons.append("the model reads the value of an array")
+            elif reason := adapter.recovery(error):
+                reasons.append(reason)
+            else:
                 _explain(error, reasons)
                 raise
-            reasons.append(reason)
             if len(reasons) > _MOST_RESTARTS:
                 raise FlopsError(
                     f"The count gave up after it had traced the model {len(reasons)} times, since "
                     f"each trace asked for something new: {'; '.join(reasons[-3:])}. Make the "
                     "model do the same each time that it is called."
                 ) from error
-            _log.debug("Tracing the model again: %s.", reason)
+            _log.debug("Tracing the model again: %s.", reasons[-1])
     for reason in adapter.refinements():  # There are at most two.
         _log.debug("Tracing the model again: %s.", reason)
         try:

@@ -132,3 +132,28 @@ def test_the_kernels_of_tokamax_have_their_formulas(device, implementation):
     has_gradient = device != "b200"
     report = counter.using(backward=has_gradient)(experts, factors, spec(8, dtype="int32"))
     assert report.matmul.total == (1 + 2 * has_gradient) * 2 * 1024 * 256 * 512
+
+
+@pytest.mark.parametrize("kind", ["causal", "array"])
+def test_the_mask_of_the_splash_attention_of_tokamax_is_read(kind):
+    package = "tokamax._src.ops.experimental.tpu.splash_attention.splash_attention"
+    kernels, masks = (pytest.importorskip(f"{package}_{part}") for part in ("kernel", "mask"))
+    pairs = np.tri(512, dtype=bool) if kind == "causal" else np.tri(512, k=-100, dtype=bool)
+    mask = masks.CausalMask(pairs.shape) if kind == "causal" else masks.NumpyMask(pairs)
+
+    def attend(qkv):
+        return kernels.make_splash_mha_single_device(mask)(*qkv)
+
+    report = count.using(attention="masked")(attend, [spec(2, 512, 128)] * 3)
+    assert report.matmul.backward == 2 * report.matmul.forward == 8 * 2 * 128 * pairs.sum()
+
+
+def test_the_mask_of_a_direct_call_of_cudnn_is_read():
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+
+    def attend(x):
+        causal = cudnn.MaskType.CAUSAL
+        return cudnn.dot_product_attention(x, x, x, mask_type=causal, sliding_window_length=8)
+
+    report = count.using(attention="masked")(attend, spec(1, 64, 2, 32, dtype="bfloat16"))
+    assert report.matmul.forward == 4 * 2 * 32 * sum(min(row, 8) for row in range(1, 65))

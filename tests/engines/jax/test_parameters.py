@@ -40,7 +40,7 @@ class Normed(nn.Module):
         return nn.BatchNorm(use_running_average=True)(nn.Dense(16)(x))
 
 
-@pytest.mark.parametrize("holder", [lambda state: state])
+@pytest.mark.parametrize("holder", [lambda state: state, lambda state: {"actor": state}])
 def test_a_training_state_with_whole_variables_gives_modules_their_parameters(holder):
     optax = pytest.importorskip("optax")
 

@@ -23,7 +23,7 @@ from pytest_flops.engines.shared.patching import Patches, wrapped
 
 # This is part of the key of JAX's caches, so that no trace for one device is used for another.
 _CACHE_KEY = jax.make_user_context()
-_H100 = 9, 0
+_H100 = 9, 0  # Without a named device, cuDNN's attention is checked against this capability.
 
 
 class _Machine(NamedTuple):
@@ -72,8 +72,7 @@ def install_for_count(
 ) -> None:
     """Show the model its named device. `meshes` returns those that its arguments are sharded on."""
     if device is None:
-        if jax.default_backend() != "gpu":
-            compat.pass_cudnn_checks(patches, _H100)
+        compat.pass_cudnn_checks(patches, _H100)
         return
     machine = _machines[-1] if _machines else _Machine(device, compat.host_client, False)
     ambient = compat.concrete_mesh(), jax.sharding.get_abstract_mesh()

@@ -72,7 +72,7 @@ class Conditions:
     def _key_of(self, var: Var) -> Hashable:
         """Return a key that is equal for scalars which are computed in the same way."""
         maker = self._makers.get(id(var))
-        if maker is None or len(maker.outvars) > 1 or getattr(var.aval, "shape", ()):
+        if maker is None or len(maker.outvars) > 1 or getattr(var.aval, "ndim", 0) > 0:
             return var
         is_read = maker.primitive.name == "get" and id(maker.invars[0]) not in self._changing
         if maker.effects and not is_read:

@@ -96,4 +96,5 @@ def _is_row_sum(eqn: JaxprEqn) -> bool:
     """
     if eqn.primitive.name != "dot_general":
         return False
-    return len(eqn.params["dimension_numbers"][1][0]) == result(eqn).ndim == operand(eqn).ndim - 1
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    return len(batch) == len(result(eqn).shape) == len(operand(eqn).shape) - 1

@@ -81,7 +81,9 @@ def _over_grid(frame: Frame, positions: _Positions, axes: Axes) -> _Part:
     return frame, positions
 
 
-def _runs(frame: Frame, positions: _Positions, scopes: Sequence[object]) -> Iterator[Run]:
+def _runs(
+    frame: Frame, positions: _Positions, scopes: Sequence[compat.StackEntry]
+) -> Iterator[Run]:
     """Yield the parts of a frame's jaxpr with their runs.
 
     A branch or loop that the position does not decide stays in the jaxpr, for the ordinary rules of

@@ -18,6 +18,9 @@ from pytest_flops.engines.jax.rules.values import Value
 _ELEMENTS_AT_ONCE = 1 << 22
 # An additive mask hides a key with -inf, its dtype's minimum, -1e9 or -1e4.
 _HIDDEN_BELOW = -9000.0
+# These tables of splash attention say which blocks run, and the others say what a block hides.
+_BLOCK_TABLES = "block_mask", "data_next", "active_rows", "active_cols", "num_active_blocks"
+_SPLASH_TABLES = *_BLOCK_TABLES, "mask_next", "partial_mask_blocks", "q_sequence"
 
 
 class Mask(Protocol):
@@ -107,6 +110,20 @@ def _dot_product(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
     )
 
 
+def _cudnn(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
+    """Read a call of the function that `jax.nn.dot_product_attention` calls for cuDNN."""
+    axis = -2 if call.get("qkv_layout") == "BNTH" else -3
+    window = call.get("sliding_window_length")  # It includes the query's own position.
+    return _pair_mask(
+        call["query"].shape[axis],
+        call["key"].shape[axis],
+        getattr(call.get("mask_type"), "name", "").endswith("CAUSAL"),
+        window and (window - 1, None),
+        mask=call.get("mask"),
+        bias=call.get("bias"),
+    )
+
+
 def _flash(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
     query_segments, key_segments = call.get("segment_ids") or (None, None)
     return _pair_mask(
@@ -133,6 +150,7 @@ class _BlockMask(NamedTuple):
         if not self.tables <= arrays.keys():
             return Fraction(1)
         rows, columns = self.queries // self.block[0], self.keys // self.block[1]
+        arrays = _as_grid(arrays, rows, columns)
         dense = np.ones((1, rows, columns), int)
         kinds, key_blocks = np.broadcast_arrays(
             arrays.get("block_mask", dense), arrays.get("data_next", dense * np.arange(columns))
@@ -167,11 +185,26 @@ class _BlockMask(NamedTuple):
         return int(np.count_nonzero(live))
 
 
+def _as_grid(arrays: Mapping[str, Value], rows: int, columns: int) -> Mapping[str, Value]:
+    """Spread out the flat tables of tokamax, which may list only the blocks that are not empty."""
+    grids = {}
+    for name in arrays.keys() & {"block_mask", "mask_next"}:
+        if (table := arrays[name]).ndim == 1 and "active_rows" in arrays:
+            active = slice(arrays["num_active_blocks"].item())
+            grids[name] = np.zeros((1, rows, columns), int)
+            at = arrays["active_rows"][active], arrays["active_cols"][active]
+            grids[name][0][at] = table[active]
+        elif table.ndim == 1:
+            grids[name] = table.reshape(1, rows, columns)
+    return {**arrays, **grids}
+
+
 def _splash(call: Mapping[str, Any]) -> tuple[Mask, dict[str, jax.Array]]:
-    names = "data_next", "mask_next", "block_mask", "partial_mask_blocks", "q_sequence"
-    tables = _given({name: getattr(call["fwd_mask_info"], name) for name in names})
+    """Read a call of JAX's splash attention, or of tokamax's."""
+    tables = _given({name: getattr(call["fwd_mask_info"], name, None) for name in _SPLASH_TABLES})
     query_segments, key_segments = call.get("segment_ids") or (None, None)
-    block = call["block_sizes"].block_q, call["block_sizes"].block_kv
+    sizes = call.get("block_sizes") or call["config"]
+    block = sizes.block_q, sizes.block_kv
     lengths = call["q"].shape[-2], call["k"].shape[-2]
     mask = _BlockMask(*lengths, block, call["mask_function"], frozenset(tables))
     return mask, tables | _given({"query_segments": query_segments, "key_segments": key_segments})
@@ -181,11 +214,12 @@ def as_skipped(mask: Mask, arrays: Mapping[str, jax.Array]) -> tuple[Mask, dict[
     """Reduce a mask to what a fused kernel skips: a window, or the blocks that are empty."""
     if not isinstance(mask, _BlockMask):
         return mask, {}
-    tables = mask.tables & {"block_mask", "data_next"}
+    tables = mask.tables.intersection(_BLOCK_TABLES)
     return mask._replace(function=None, tables=tables), {name: arrays[name] for name in tables}
 
 
 _KERNELS = "jax.experimental.pallas.ops.tpu"
+_SPLASH = "splash_attention.splash_attention_kernel"
 # Each row has a module, the name of an attention function in it, and the reader of its mask.
 FUNCTIONS: list[tuple[str, str, Reader]] = [
     ("jax.nn", "dot_product_attention", _dot_product),
@@ -193,5 +227,7 @@ FUNCTIONS: list[tuple[str, str, Reader]] = [
     ("flax.nnx", "dot_product_attention", _dot_product),
     ("tokamax", "dot_product_attention", _dot_product),
     (f"{_KERNELS}.flash_attention", "_flash_attention", _flash),
-    (f"{_KERNELS}.splash_attention.splash_attention_kernel", "_splash_attention", _splash),
+    (f"{_KERNELS}.{_SPLASH}", "_splash_attention", _splash),
+    (f"tokamax._src.ops.experimental.tpu.{_SPLASH}", "_splash_attention", _splash),
+    ("jax._src.cudnn.fused_attention_stablehlo", "dot_product_attention", _cudnn),
 ]
