@@ -48,6 +48,25 @@ def test_kernels_and_callbacks_do_not_stand_in_the_way(is_abstract):
     assert (report.per_device.matmul.forward, report.collectives) == (3 * PRODUCT, {})
 
 
+def test_fsdp_has_the_same_figures_on_automatic_and_on_explicit_axes():
+    def count_on(mesh):
+        arguments = on(mesh, P("d"), WIDTH, WIDTH), on(mesh, P("d"), 16 * ROWS, WIDTH)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return on_tpu(lambda w, x: jnp.sin(x @ w), *arguments)
+
+    automatic, explicit = count_on(AUTOMATIC), count_on(EXPLICIT)
+    assert automatic.collectives == explicit.collectives == {"all_gather": 1, "reduce_scatter": 1}
+    assert automatic.collective_bytes == explicit.collective_bytes == 2 * W.nbytes
+    assert automatic.per_device.total == explicit.per_device.total
+    assert automatic.peak_bytes == explicit.peak_bytes
+
+
+def test_a_mesh_that_splits_nothing_repeats_all_work():
+    with jax.sharding.use_abstract_mesh(AUTOMATIC):
+        report = on_tpu(lambda w, x: x @ w, W, spec(ROWS, WIDTH))
+    assert (report.per_device.matmul.total, report.collectives) == (2 * PRODUCT, {})
+
+
 def test_cudnn_attention_is_split_along_its_batch():
     def attend(w, x):
         q, k, v = (x @ one for one in w)

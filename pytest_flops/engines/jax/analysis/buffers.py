@@ -21,6 +21,7 @@ from pytest_flops.model.trace import Block, Event, Free, OpCall, Trace
 # An array that fills less than this part of a buffer saves too little to look for its place there.
 _SMALLEST_PART = 16
 _BEFORE_START = -1
+_FUSED = Kernel.POINTWISE, Kernel.REDUCTION, Kernel.SCATTER
 
 
 def assign_buffers(
@@ -56,7 +57,7 @@ def _in_place(
             operands = call.reads if kernel is Kernel.POINTWISE else [updates.get(event)]
             free = [block for block in operands if block and runs_until.get(block) is call]
             # XLA runs the other readers of a donated array before the call that replaces it.
-            if kernel in (Kernel.POINTWISE, Kernel.SCATTER) and (donor := donors.get(event)):
+            if kernel in _FUSED and (donor := donors.get(event)):
                 free.insert(0, donor)
             for block in free:
                 is_alike = (block.nbytes, block.is_on_host) == (event.nbytes, event.is_on_host)

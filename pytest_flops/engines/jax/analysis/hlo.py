@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +113,22 @@ def steps_of(text: str) -> Iterator[HloStep]:
             opcode, tuple(results), operands, source[1] if source else "", attributes
         )
         yield known[name]
+
+
+def with_reduce_scatters(steps: Sequence[HloStep], devices: int) -> Iterator[HloStep]:
+    """An accelerator's compiler joins an all-reduce with the slice that each device keeps."""
+    readers = defaultdict(list)
+    for step in steps:
+        for operand in step.operands:
+            readers[id(operand)].append(step)
+    for step in steps:
+        match step.opcode, step.collective(devices), readers[id(step)]:
+            case "all-reduce", Collective() as whole, [HloStep("dynamic-slice", (part,))] if (
+                part.nbytes * whole.group_size == whole.result_bytes
+            ):
+                yield step._replace(opcode="reduce-scatter", results=(part,))
+            case _:
+                yield step
 
 
 def _element(whole: HloStep, index: str) -> HloStep:

@@ -31,7 +31,6 @@ _OPTIONS: dict[str, str | bool | int] = {
     "xla_dump_hlo_as_url": False,
     "xla_dump_disable_metadata": False,
     "xla_disable_all_hlo_passes": False,
-    "xla_disable_hlo_passes": "constant_folding",  # It runs later, and can take minutes.
 }
 
 

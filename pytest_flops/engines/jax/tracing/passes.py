@@ -206,7 +206,10 @@ class _Passes:
             jaxpr = partitioned.numbered(jaxpr)
             text = compilation.partitioned_text(jaxpr, consts, mesh, self._shardings, last_outputs)
             program = self._inliner.program(jaxpr, consts)
-            partitioned.read(hlo.steps_of(text), program, mesh.size)
+            found = hlo.steps_of(text)
+            if self._tree.device is not None:
+                found = hlo.with_reduce_scatters(list(found), mesh.size)
+            partitioned.read(found, program, mesh.size)
             given = dict(zip(program.inputs, self._shardings, strict=True))
             given |= {value: holdings.sharding_of(one) for one, value in self._inliner.constants()}
             partitioned.divide(

@@ -31,8 +31,13 @@ mlir.register_lowering(
 
 
 def end_of_compilation() -> jax.Array:
-    """Call a function that does not exist, so that XLA stops before it generates machine code."""
-    return _opaque([ShapedArray((), jnp.float32)], [])[0]
+    """Add a call that XLA rejects soon after it has partitioned the program.
+
+    XLA cannot be told to stop there, and the passes that follow would take ten times as long. One
+    of the first expands calls of `Eigh`, and fails on this one, which lacks its settings.
+    """
+    operand = jnp.zeros((1, 1))
+    return jax.ffi.ffi_call("Eigh", jax.ShapeDtypeStruct(operand.shape, operand.dtype))(operand)
 
 
 def without_kernels(jaxpr: Jaxpr, is_batched: bool = False) -> Jaxpr:
