@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pytest_flops.devices import Device
 from pytest_flops.engines.shared import patching
@@ -42,6 +43,7 @@ def fake_gpu(device: Device, count: int) -> Iterator[None]:
 
 def _patch_building(patches: PatchTable) -> None:
     patches.set(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
+    patches.callback(register_module_parameter_registration_hook(idle.drop_large_weight).remove)
     patches.wrap(torch.serialization, "default_restore_location", _restore)
     if not dist.is_available():
         return

@@ -23,6 +23,7 @@ _INSIDERS = frozenset({"torch", "triton", "pytest_flops"})
 # These parts of PyTorch are plain Python whose choices depend on the device, like a model's.
 _TOLD = (
     "torch.optim.",
+    "torch.random",
     "torch.amp.grad_scaler",
     "torch.cuda.amp.common",
     "torch.autograd.graph",

@@ -24,6 +24,7 @@ from pytest_flops.engines.torch.cuda import compat, gpu
 from pytest_flops.engines.torch.forms import stored_tensors, tensors_in
 from pytest_flops.engines.torch.rules import shapes
 from pytest_flops.engines.torch.rules.operators import Operator, operator_of
+from pytest_flops.engines.torch.rules.registry import is_plain
 
 _ALWAYS_REAL = 1 << 18  # A tensor of up to this many bytes keeps its values.
 _MOST_EACH = 1 << 22  # So does one of up to this many, while all such tensors together ...
@@ -130,8 +131,6 @@ class SkipLargeWork(torch_compat.DispatchMode):
         from_gpu = any(_places.get(memory) is False for memory in _memory_of(operands))
         on_host = not from_gpu if idle.makes_on_host is None else idle.makes_on_host
         written = operator.written_tensors(args, kwargs)
-        if _initializes_weight(operator, written) and not blank.is_blank(written[0]):
-            self._make_room(idle, written[0])
         has_blank = any(map(blank.is_blank, operands))
         # Weights that come from the meta device or from the GPU would take as much on the host.
         is_limited = from_gpu or not on_host or any(one.is_meta for one in operands)
@@ -146,23 +145,22 @@ class SkipLargeWork(torch_compat.DispatchMode):
             idle.put(result, on_host)
         return result
 
-    def _make_room(self, idle: IdleGpu, weight: torch.Tensor) -> None:
-        """A model that is built on the host and then moved must not fill the host's memory."""
-        if idle.can_afford([weight]):
-            idle.pay_for(weight)
-            return
-        place = _places.get(weight.untyped_storage())
-        torch_compat.TENSOR_DATA.__set__(weight, blank.blank_like(weight))
-        if place is not None:
-            idle.put(weight, place)
-
 
 _SMALL = object()  # This stands for the result of a call that has to be run after all.
 
 
-def _initializes_weight(operator: Operator, written: list[torch.Tensor]) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in operator.func.tags
-    return is_random and len(written) == 1 and type(written[0]) is torch.nn.Parameter
+def drop_large_weight(module: torch.nn.Module, name: str, weight: torch.Tensor | None) -> None:
+    """A model that is built on the host and then moved must not fill the host's memory."""
+    idle = gpu.current()
+    if not isinstance(idle, IdleGpu) or type(weight) is not torch.nn.Parameter:
+        return
+    with compat.functions_paused(), torch_compat.modes_paused():
+        if not (weight.is_cpu and is_plain(weight)) or blank.is_blank(weight):
+            return
+        if not idle.is_on_host(weight) or idle.can_afford([weight]):
+            idle.pay_for(weight)
+        else:
+            weight.data = blank.blank_like(weight)
 
 
 def _skipped(
