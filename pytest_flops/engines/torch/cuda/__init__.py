@@ -5,7 +5,15 @@ from __future__ import annotations
 import functools
 
 from pytest_flops.engines.torch.abstract.weightless import Weightless
-from pytest_flops.engines.torch.cuda import compat, emulation, gpu, kernels, on_cpu, waits
+from pytest_flops.engines.torch.cuda import (
+    compat,
+    emulation,
+    gpu,
+    kernels,
+    offloading,
+    on_cpu,
+    waits,
+)
 from pytest_flops.engines.torch.cuda.attention import AttentionCalls
 from pytest_flops.engines.torch.cuda.counted import CountedGpu
 from pytest_flops.engines.torch.cuda.missing_gpu import MissingGpu
@@ -30,3 +38,4 @@ def install(wiring: Wiring) -> None:
     if context.settings.device.type != "cuda":  # Otherwise the model is on a real one.
         mode.run_kernel = on_cpu.run_in_any_dtype
         emulation.emulate(patches, emulated)
+        offloading.follow_offloading(patches, emulated)

@@ -34,6 +34,7 @@ class CountedGpu(Gpu):
         self._meters = context.meters
         self._storages = context.meters.storages
         self.is_named = context.settings.options.named_device is not None
+        self.executes = context.settings.executes
         self._has_host_tensors = False
         # These blocks are on the host for the model's own bookkeeping, and hold nothing offloaded.
         self._scratch: set[Block] = set()

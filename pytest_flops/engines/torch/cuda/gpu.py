@@ -38,6 +38,7 @@ class Gpu(abc.ABC):
     def __init__(self, device: Device, count: int) -> None:
         self.device = device
         self.count = count  # The machine has this many GPUs.
+        self.executes = False  # Every operator really runs, which a GPU's own operators cannot.
         # This says whether new tensors are on the host. None leaves it to their operands.
         self.makes_on_host: bool | None = None
 

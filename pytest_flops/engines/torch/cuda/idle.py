@@ -55,6 +55,7 @@ class IdleGpu(gpu.Gpu):
 
     def __init__(self, device: Device, count: int) -> None:
         super().__init__(device, count)
+        self.executes = True
         self._thread = threading.get_ident()
         self._real: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 

@@ -66,6 +66,8 @@ def _about_gpu(answer: Callable[[gpu.Gpu], object]) -> _Answer:
 
 
 def _can_use(kernel: str, emulated: gpu.Gpu, params: Any, debug: bool = False) -> bool:
+    if emulated.executes and gpu.module_of(gpu.caller()).startswith("torch."):
+        return False  # PyTorch would go on to call the kernel's operator itself.
     operands = params.query, params.key, params.value, params.attn_mask
     call = attention_choice.Attention(
         *operands, params.dropout, params.is_causal, None, params.enable_gqa

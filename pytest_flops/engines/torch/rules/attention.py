@@ -12,6 +12,7 @@ from pytest_flops.costs import formulas
 from pytest_flops.costs.formulas import FUSED
 from pytest_flops.engines.torch.rules.registry import Call, Fused, Knowledge, Rule, Saved, rule
 from pytest_flops.model.operation import FREE, AttentionKernel, Operation, Work
+from pytest_flops.model.spec import dtype_name
 
 
 def attention(pairs: int, query: Any, key: Any, value: Any, bias: Any = None) -> Fused:
@@ -88,6 +89,7 @@ KERNEL_OF = {
 def with_kernel(operation: Operation, cost_of: Rule, call: Call) -> Operation:
     """Return the record of a call that has named its kernel itself."""
     kernel, reason = KERNEL_OF[operation.name], ""
+    operation = dataclasses.replace(operation, product_dtype=dtype_name(call["query"].dtype))
     if kernel == "efficient" and call["attn_bias"] is not None:
         reason = "it has a mask"
     elif kernel == "efficient" and operation.product_dtype == "float32":
