@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pytest_flops.engines.shared.patch_table import Patch, PatchTable
-from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.context import Context
-from pytest_flops.engines.torch.cuda.gpu import current as current_gpu
 from pytest_flops.engines.torch.distributed import compat
 from pytest_flops.engines.torch.distributed.exchanges import NETWORK_LANE
 from pytest_flops.engines.torch.module_tree import ModuleTree
@@ -21,7 +19,7 @@ class FullySharded:
     """Charges each transfer to the module whose weights it moves, and follows their memory."""
 
     def __init__(self, context: Context, modules: ModuleTree) -> None:
-        self._is_watching = context.settings.is_watching
+        self._settings = context.settings
         self._journal = context.journal
         self._meters = context.meters
         self._modules = modules
@@ -30,7 +28,7 @@ class FullySharded:
     def install(self, patches: PatchTable) -> None:
         def follow() -> None:
             compat.wrap_fsdp_transfers(patches, self._transfer)
-            if not self._is_watching:
+            if not self._settings.is_watching:
                 compat.skip_pinning(patches)
             patches.apply(
                 Patch("torch:UntypedStorage.resize_", self._resize),
@@ -47,13 +45,17 @@ class FullySharded:
         group, frame = compat.FsdpGroup(state), meters.ownership.here()
         node = self._modules.nodes.get(id(group.modules[0]), frame.node)
         meters.storages.classify(group.gathered(), MemoryKind.WEIGHTS)
+        if group.is_offloaded and self._settings.options.accelerator is None:
+            meters.tree.remark(
+                "FSDP offloads to the host, but peak_bytes includes that memory. To leave it out, "
+                'name the GPU, as in .using(device="h100").'
+            )
         # A hook may start a transfer inside a fused call, or while a gradient is accumulated.
         with (
             meters.ownership.changed(
                 node=node, muted=frame.aside, hidden=frame.aside and frame.hidden, region=None
             ),
             meters.storages.allocations.collecting() as buffers,
-            self._offloading(group),
         ):
             result = original(state, *args, **kwargs)
         # A buffer may last until a later backward pass, which does not make it an activation.
@@ -62,28 +64,6 @@ class FullySharded:
         gradients = [shard.grad for shard in group.shards()], group.unreduced_gradients()
         meters.storages.classify(gradients, MemoryKind.GRADIENTS)
         return result
-
-    @contextlib.contextmanager
-    def _offloading(self, group: compat.FsdpGroup) -> Iterator[None]:
-        """FSDP's device is the CPU underneath, so its moves to and from the host do nothing."""
-        gpu = current_gpu() if group.is_offloaded else None
-
-        def move(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-            if gpu is None or len(args) != 2 or not isinstance(args[1], torch.device):
-                return original(*args, **kwargs)
-            with gpu.placing(on_host=args[1] is not group.device):
-                return original(*args, **{**kwargs, "copy": True})
-
-        with Patches() as patches:
-            if gpu is not None:
-                gpu.put_on_host(group.shards())
-                patches.wrap(torch.Tensor, "to", move)
-            elif group.is_offloaded and group.device.type == "cpu":
-                self._meters.tree.remark(
-                    "FSDP offloads to the host, but peak_bytes includes that memory. To leave it "
-                    'out, name the GPU, as in .using(device="h100").'
-                )
-            yield
 
     @contextlib.contextmanager
     def _on_stream(
