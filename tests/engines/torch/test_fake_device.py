@@ -62,13 +62,22 @@ def in_a_block():
         return nn.Linear(WIDE, WIDE)
 
 
+def with_own_initializer():
+    layer = nn.Linear(WIDE, WIDE, device="meta")
+    layer.weight, layer.bias = nn.Parameter(torch.empty(WIDE, WIDE)), nn.Parameter(torch.ones(WIDE))
+    layer.weight.data.normal_()
+    return layer.cuda()
+
+
 def from_meta():
     layer = nn.Linear(WIDE, WIDE, device="meta").to_empty(device="cuda")
     nn.init.trunc_normal_(layer.weight)
     return layer
 
 
-@pytest.mark.parametrize("build", [by_moving, by_default, in_a_block, from_meta])
+@pytest.mark.parametrize(
+    "build", [by_moving, by_default, in_a_block, with_own_initializer, from_meta]
+)
 def test_a_model_that_is_built_there_is_counted_for_it(h100, build):
     layer = build().bfloat16()
     assert (layer.weight.device, type(layer.weight)) == (CUDA, nn.Parameter)
@@ -137,6 +146,27 @@ def test_a_mesh_is_one_of_gpus(h100):
         layer.to_empty(device="cuda").reset_parameters()
         assert layer.weight.device == CUDA
         assert count(layer, spec(2, WIDE)).weight_bytes == 4 * WIDE**2 // 8
+
+
+def test_context_parallelism_is_counted_in_both_passes(h100):
+    experimental = pytest.importorskip("torch.distributed.tensor.experimental")
+
+    def step(q, tokens):
+        with experimental.context_parallel(mesh, buffers=[tokens], buffer_seq_dims=[1]):
+            nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
+
+    q = torch.ones(1, 2, 128, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    with fake_mesh(2) as mesh:
+        report = count.using(step=True)(step, q, torch.ones(1, 256, device="cuda"))
+    # A rank attends to its own keys, and to the half of the other's that the mask leaves it.
+    forward = 4 * 2 * 128 * (128 + 64) * 64
+    assert (report.matmul.forward, report.matmul.backward) == (forward, 2 * forward)
+
+
+def test_compiled_code_runs_eagerly_between_counts(h100):
+    model = torch.compile(nn.Sequential(nn.Linear(8, 8), nn.GELU()).cuda())
+    assert model(torch.ones(2, 8, device="cuda")).device == CUDA
+    assert count(model, spec(2, 8)).notes == []
 
 
 def test_a_script_starts_its_own_ranks():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import pytest_flops
@@ -98,6 +99,26 @@ def test_attention_may_ask_for_a_kernel_that_the_cpu_lacks(count, name):
 
     report = count.using(device="a100", input_grads=True)(call, spec(*HEADS, dtype="bfloat16"))
     assert (report.attention_kernels, report.matmul.total) == ({name.lower(): 1}, 3 * ATTENTION)
+
+
+def test_a_causal_bias_at_the_end_is_counted(count):
+    def call(q, k):
+        return F.scaled_dot_product_attention(q, k, k, causal_lower_right(32, 64))
+
+    q, k = spec(2, 8, 32, 64, dtype="bfloat16"), spec(*HEADS, dtype="bfloat16")
+    assert (
+        count.using(device="a100", input_grads=True)(call, q, k).matmul.total == 3 * ATTENTION / 2
+    )
+
+
+def test_compiled_attention_takes_as_long_as_eager_attention():
+    def call(q):
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    q, counter = spec(2, 32, 8192, 128, dtype="bfloat16"), on("a100", input_grads=True)
+    eager, compiled = counter(call, q), counter(torch.compile(call), q)
+    assert (compiled.attention_kernels, compiled.notes) == ({"flash": 1}, [])
+    assert compiled.seconds == pytest.approx(eager.seconds, rel=0.1)
 
 
 def test_attention_without_any_kernel_is_an_error():

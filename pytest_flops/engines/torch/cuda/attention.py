@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import CheckpointPolicy
 
 from pytest_flops.common.errors import FlopsError
+from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.cuda.attention_choice import Attention, Choice, choose
 from pytest_flops.engines.torch.forms import tensors_in
@@ -72,7 +73,9 @@ class AttentionCalls:
             is_dense = not (context.settings.executes or context.masks.counts_masks)
             result = attend_on_shards(given, has_no_values, is_dense)
             if result is None and has_no_values and choice.kernel:
-                return _on_gpu(choice.kernel, call)
+                with Patches() as patches:
+                    patches.set(context.meters.fused, "is_on_shards", True)
+                    return _on_gpu(choice.kernel, call)
             return original(*args, **kwargs) if result is None else result
         try:
             cost = rules.scaled_dot_product(given)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.shared.patching import Patches
-from pytest_flops.engines.torch.compat import decompose, has_kernel
+from pytest_flops.engines.torch.compat import DYNAMO, decompose, has_kernel
 
 _C: Any = torch._C  # Its stubs lack most of these names.
 _Function = Callable[..., object]
@@ -65,6 +66,18 @@ def skip_random_tracker(patches: PatchTable) -> None:
         patches.intercept(f"{module}.is_rng_supported_mesh", lambda original, mesh: False)
 
     patches.when_imported("torch.distributed.tensor", install)
+
+
+def skip_compiling(patches: PatchTable, applies: Callable[[], bool]) -> None:
+    """Compiled code runs eagerly while `applies()`, whatever stance the user has set."""
+
+    def choose(original: _Function, callback: object) -> object:
+        return None if applies() else original(callback)
+
+    def install() -> None:
+        patches.wrap(sys.modules[f"{DYNAMO}.eval_frame"], "_callback_from_stance", choose)
+
+    patches.when_imported(DYNAMO, install)
 
 
 def uses_tf32(is_convolution: bool) -> bool:

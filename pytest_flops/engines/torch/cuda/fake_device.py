@@ -44,6 +44,7 @@ def fake_gpu(device: Device, count: int) -> Iterator[None]:
 def _patch_building(patches: PatchTable) -> None:
     patches.set(torch.version, "cuda", torch.version.cuda or _CUDA_VERSION)
     patches.callback(register_module_parameter_registration_hook(idle.drop_large_weight).remove)
+    compat.skip_compiling(patches, lambda: isinstance(gpu.current(), idle.IdleGpu))
     patches.wrap(torch.serialization, "default_restore_location", _restore)
     if not dist.is_available():
         return

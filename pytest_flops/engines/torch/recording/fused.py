@@ -46,6 +46,8 @@ class FusedCalls:
         self._recorder = recorder
         self._storages = storages
         self._edges: list[_Edges] = []
+        # Autograd has made no node for the calls on a DTensor's shards, but one for the whole call.
+        self.is_on_shards = False
 
     def run(
         self,
@@ -126,7 +128,7 @@ class FusedCalls:
 
     def charge_gradient_later(self, operation: Operation, cost: Fused, frame: Frame) -> None:
         """Expect the backward pass of an operator for which autograd has just made one node."""
-        if not frame.muted and makes_node(cost.operands):
+        if not (frame.muted or self.is_on_shards) and makes_node(cost.operands):
             region, now = Region(operation.name, frame, False), compat.next_sequence_number()
             self._ownership.mark(dataclasses.replace(frame, muted=True, region=region), now - 1)
             self._ownership.mark(frame, now)
