@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs from a wheel and from a git URL, outside the checkout. Each install records and checks
-# baselines in a copy of the example project.
+# This script installs from a wheel and from a git URL, outside the checkout. Each install records
+# and checks baselines in a copy of the example project, and estimates a time on a named device.
 set -eu
 python=$1 checkout=$PWD
 work=$(mktemp -d)
@@ -24,5 +24,15 @@ for source in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$checkout
     "$python" -m pytest -q tests/test_convnet.py tests/test_tagger.py --flops-report=html
     test -s tests/__flops__/test_convnet.json
     test -s flops-report.html
+    "$python" - <<'PYTHON'
+import torch
+from pytest_flops import count, spec
+
+model = torch.nn.Linear(8192, 8192, device="meta", dtype=torch.bfloat16)
+report = count.using(device="h100", backward=False)(model, spec(8192, 8192, dtype="bfloat16"))
+at_peak_rate = 2 * 8192**3 / 989e12
+assert at_peak_rate < report.seconds < 3 * at_peak_rate, report
+assert report.fits and report.device.fitted_on, report
+PYTHON
     "$python" -m pip uninstall -q -y pytest-flops
 done

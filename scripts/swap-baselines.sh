@@ -1,6 +1,6 @@
 #!/bin/sh
-# Takes the Pythons of two environments. Each must pass the example project's committed baselines
-# and those that the other one records, and both must count the same matmul FLOPs.
+# This script takes the Pythons of two environments. Each must pass the example project's committed
+# baselines and those that the other one records, and both must count the same matmul FLOPs.
 set -eu
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -1,7 +1,6 @@
 """The manual's examples run, and its figures and messages are the code's."""
 
 import ast
-import json
 import re
 import subprocess
 import sys
@@ -25,41 +24,51 @@ def blocks(name, language):
     "name", [name for name in PAGES if blocks(name, "python") and name not in TESTED_BELOW]
 )
 def test_examples(pytester, name):
-    pytester.makepyfile(test_page="\n".join(blocks(name, "python")))
+    first = 2 if name == "recipes.md" else 0  # The first recipe is a folder of its own.
+    pytester.makepyfile(test_page="\n".join(blocks(name, "python")[first:]))
     result = pytester.runpytest_subprocess(UPDATE, "--flops-strict")
     # Most examples assert as they are imported.
     assert result.ret in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
+def test_the_recipe_for_a_training_repository(pytester):
+    conftest, test = blocks("recipes.md", "python")[:2]
+    pytester.makepyfile(**{"budgets/conftest": conftest, "budgets/test_step": test})
+    result = pytester.runpytest_subprocess("budgets", UPDATE, "--flops-strict")
+    result.assert_outcomes(passed=1)
+    assert '"device": "h100"' in (pytester.path / "budgets/__flops__/test_step.json").read_text()
+
+
+def assert_printed(shown, result):
+    """The manual's lines are printed in this order. A line of three dots stands for any others."""
+    printed = iter(result.outlines)
+    assert [line for line in shown.splitlines() if line != "..." and line not in printed] == []
+
+
 def test_the_readmes_failure_is_the_real_one(pytester):
     example, (failure,) = "\n".join(blocks("README.md", "python")), blocks("README.md", "text")
     pytester.makepyfile(test_models=example)
-    pytester.runpytest_subprocess(UPDATE, "--flops-strict").assert_outcomes(passed=2)
-    pytester.makepyfile(test_models=example.replace("model.gradient_checkpointing_enable()", ""))
-    printed = iter(pytester.runpytest_subprocess("-k", "llama").outlines)
-    assert [line for line in failure.splitlines() if line != "..." and line not in printed] == []
+    pytester.runpytest_subprocess(UPDATE, "--flops-strict").assert_outcomes(passed=2, warnings=0)
+    unfused = example.replace("use_cache=False", 'use_cache=False, attn_implementation="eager"')
+    pytester.makepyfile(test_models=unfused)
+    assert_printed(failure, pytester.runpytest_subprocess("-k", "llama"))
 
 
-def test_the_tutorial_shows_what_happens(pytester):
-    (example,), (baseline,) = blocks("tutorial.md", "python"), blocks("tutorial.md", "json")
-    failure, summary = blocks("tutorial.md", "text")
+def test_the_tutorial_shows_what_happens(pytester, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    (example,) = blocks("tutorial.md", "python")
+    table, failure, summary = blocks("tutorial.md", "text")
     test = pytester.mkdir("tests") / "test_mlp.py"
     test.write_text(example)
-    pytester.runpytest_subprocess(UPDATE).assert_outcomes(passed=1)
-    shown = json.loads(baseline)
-    written = json.loads((test.parent / "__flops__" / "test_mlp.json").read_text())
-    for file in shown, written:
-        del file["tests"]["test_mlp"]["model"]["libraries"]
-    assert shown == written
+    assert_printed(table, pytester.runpytest_subprocess(UPDATE, "--flops-report=term"))
 
     author = "-c", "user.name=Test", "-c", "user.email=test@example.com"
     for command in ("init", "-b", "main"), ("add", "tests"), (*author, "commit", "-m", "Record"):
         subprocess.run(["git", *command], cwd=pytester.path, check=True, capture_output=True)
-    test.write_text(example.replace("2048", "2304") + "# edited\n")
-    assert failure in pytester.runpytest_subprocess().stdout.str()
+    test.write_text(example.replace("8192", "8190") + "# edited\n")
+    assert_printed(failure, pytester.runpytest_subprocess())
     pytester.runpytest_subprocess(UPDATE).assert_outcomes(passed=1)
-    diff = pytester.run(sys.executable, "-m", "pytest_flops", "diff", "main")
-    assert summary.strip() == diff.stdout.str().strip()
+    assert_printed(summary, pytester.run(sys.executable, "-m", "pytest_flops", "diff", "main"))
 
 
 def test_troubleshooting_quotes_real_messages():
