@@ -108,8 +108,8 @@ class Entry:
             unknown=frozenset(tracked - known),
             input_dtypes=tuple(spec.dtype for spec in tree.arguments),
             routing=Routing.of(tree),
-            device=tree.device and _spelt(tree.device),
-            estimate=tree.device and _estimate(tree.device),
+            device=None if tree.device is None else _spelt(tree.device),
+            estimate=None if tree.device is None else _estimate(tree.device),
         ).down_to(depth)
         return entry.summed(_too_varied(entry.modules))
 

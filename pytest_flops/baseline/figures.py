@@ -55,6 +55,8 @@ def is_matmul_part(name: str) -> bool:
 
 def figure_label(name: str) -> str:
     """Return a figure's name in messages, such as `forward matmul` for `matmul_forward`."""
+    if name.startswith("slowdowns."):
+        return f"the time spent on {name.removeprefix('slowdowns.')}"
     return f"{_WITH_OTHER_WORK[name]} matmul" if is_matmul_part(name) else name
 
 

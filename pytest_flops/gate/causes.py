@@ -90,6 +90,13 @@ def _slower_attention(difference: Difference, tree: Tree) -> Iterator[Cause]:
         )
         kernels = f"from the {shift.source} kernel to the slower {shift.target} kernel"
         yield Cause(f"attention moved {kernels} in {named(paths)}{why}", name)
+    elif paths := suspects.written_out_attention(difference, tree):
+        kernels = " or ".join(difference.before.root.parts("attention_kernels"))
+        yield Cause(
+            f"unfused attention has replaced the {kernels} kernel in {named(paths)}: its scores "
+            "are now computed as an array",
+            _first_grown(difference, "seconds", "activation_bytes") or "attention_kernels",
+        )
 
 
 def _wider_products(difference: Difference, tree: Tree) -> Iterator[Cause]:
@@ -274,11 +281,14 @@ def _has_same_products(difference: Difference, tree: Tree) -> bool:
 
 
 def _lost_fusion(difference: Difference, tree: Tree) -> Iterator[Cause]:
-    if not _has_same_products(difference, tree) or difference.fell("matmul_recompute"):
+    is_told = any(_slower_attention(difference, tree)) or difference.fell("matmul_recompute")
+    if is_told or not _has_same_products(difference, tree):
         return
     for name in filter(difference.grew, _SAME_PRODUCTS):
         if (found := suspects.unfused_attention(difference, tree, name)) and found.is_new:
-            where = f"look for unfused attention in {named(found.paths)}"
+            calls = suspects.records(tree, difference.after, found.paths)
+            why = suspects.reasons(calls, lambda call: call.attention is not None)
+            where = f"look for unfused attention in {named(found.paths)}{why}"
             yield Cause(f"{_SAME_PRODUCTS[name]}: {where}", name, is_guess=True)
             return
 

@@ -22,6 +22,7 @@ from pytest_flops.gate.difference import RANKS, Difference, differences_in_setti
 from pytest_flops.gate.excuses import Excuse, excuses, sufficient
 from pytest_flops.gate.findings import Finding, Level
 from pytest_flops.gate.groups import Groups
+from pytest_flops.gate.suspects import written_out_attention
 from pytest_flops.gate.wording import Movement, Wording
 from pytest_flops.model.quantities import quantity_of
 from pytest_flops.model.tree import Tree
@@ -142,7 +143,9 @@ class _Comparison:
 
     def _moved(self) -> tuple[list[str], list[str]]:
         """Return the whole model's figures that are worse than they may be, and those that fell."""
-        difference, worse, dropped = self._difference, [], []
+        difference = self._difference
+        worse: list[str] = []
+        dropped: list[str] = []
         for name in filter(self._is_held, map(self._budget.held, difference.names)):
             family, _, part = name.partition(".")
             if family in RANKS:
@@ -154,6 +157,8 @@ class _Comparison:
                 worse += [name] if was and not now else []
             elif not difference.is_steady(name):
                 (worse if difference.growth(name) > 0 else dropped).append(name)
+        if self._is_held("attention_kernels") and written_out_attention(difference, self._tree):
+            worse.append("attention_kernels")
         return worse, dropped
 
     def _is_held(self, name: str) -> bool:

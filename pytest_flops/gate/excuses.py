@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pytest_flops.baseline.figures import MATMUL_OF, public_name
 from pytest_flops.gate.difference import Difference, precision, upgrades
 from pytest_flops.gate.findings import Level
-from pytest_flops.gate.suspects import records
+from pytest_flops.gate.suspects import all_records, math_scores, records
 from pytest_flops.model.operation import Phase
 from pytest_flops.model.quantities import Combination, Unit, quantity_of
 from pytest_flops.model.tree import Tree, unnumbered
@@ -22,6 +22,7 @@ from pytest_flops.model.tree import Tree, unnumbered
 _QUARTER = Fraction(1, 4)
 _FEW_CALLS = 2
 _PADDING = Fraction(1, 10)
+_RULES_WITH_KERNELS = 3  # Earlier counting rules assumed fused attention, and no foreach kernels.
 _MEMORY = ("activation_bytes", "peak_bytes")
 
 _Bound = Fraction | int
@@ -37,8 +38,7 @@ class Excuse(NamedTuple):
 
 def excuses(difference: Difference, tree: Tree) -> list[Excuse]:
     """Return the excuses whose conditions hold for this count."""
-    rules = _rerouting, _lower_precision, _merging, _compilation, _padding, _overlap, _upgrade
-    return [excuse for rule in rules for excuse in rule(difference, tree)]
+    return [excuse for rule in _RULES for excuse in rule(difference, tree)]
 
 
 def sufficient(found: Sequence[Excuse], name: str, excess: Fraction) -> list[Excuse]:
@@ -70,10 +70,31 @@ def _upgrade(difference: Difference, tree: Tree) -> Iterator[Excuse]:
             return -difference.growth("attention_kernels.cudnn")
         if not _is_incidental(name):
             return 0
-        return max(was * _QUARTER, _FEW_CALLS if quantity_of(name).unit is Unit.CALLS else 0)
+        least = _FEW_CALLS if quantity_of(name).unit is Unit.CALLS else 0
+        return max(was * _QUARTER, Fraction(least))
 
     if changed := ", ".join(upgrades(difference.before, difference.after)):
         yield Excuse(f"with other library versions: {changed}", "note", bound)
+
+
+def _older_rules(difference: Difference, tree: Tree) -> Iterator[Excuse]:
+    """Excuse only the kernels that were corrected, since an unchanged entry keeps its version."""
+    if difference.before.rules >= _RULES_WITH_KERNELS or tree.framework != "torch":
+        return
+    scores = queries = lists = 0
+    for operation, phase, repeats in all_records(tree):
+        if operation.name.startswith("_foreach"):
+            lists = max(lists, operation.moved_bytes)
+        elif operation.attention and operation.operands and phase is Phase.FORWARD:
+            query = operation.operands[0]
+            queries += query.nbytes * repeats  # The kernel's layout may force a copy of its result.
+            if size := math_scores(operation):
+                # This kernel keeps up to three arrays of scores, and its inputs, in float32.
+                scores += 3 * (size + 4 * query.size) * repeats
+    kept = scores + queries
+    bounds = {"activation_bytes": kept, "peak_bytes": kept + lists, "moved_bytes": 10 * scores}
+    text = "because pytest-flops now counts the attention and optimizer kernels that a GPU picks"
+    yield Excuse(text, "note", lambda name: bounds.get(name, 0))
 
 
 def _rerouting(difference: Difference, tree: Tree) -> Iterator[Excuse]:
@@ -139,7 +160,7 @@ def _lower_precision(difference: Difference, tree: Tree) -> Iterator[Excuse]:
 
     def bound(name: str) -> _Bound:
         if name in _MEMORY:  # The narrow copies are at most half the size of the arrays they copy.
-            copies = min(forward * share, (weights + difference.before.root[name]) // 2)
+            copies = min(forward * share, Fraction(weights + difference.before.root[name], 2))
             return copies + (temporaries * largest if name == "peak_bytes" else 0)
         if name == "moved_bytes" or (is_scaled and _is_outside_products(difference, name)):
             return traffic * share * (passes if name == "moved_bytes" else 8)
@@ -205,3 +226,16 @@ def _overlap(difference: Difference, tree: Tree) -> Iterator[Excuse]:
     is_faster = all(difference.growth(name) < 0 for name in ("seconds.communication", "seconds"))
     if is_faster and difference.has("collective_bytes") and not difference.grew("collective_bytes"):
         yield Excuse("because the same bytes now overlap with work", "remark", bound)
+
+
+# A figure is given the first excuse that covers it, so those that make a note come last.
+_RULES = (
+    _rerouting,
+    _lower_precision,
+    _merging,
+    _compilation,
+    _padding,
+    _overlap,
+    _older_rules,
+    _upgrade,
+)

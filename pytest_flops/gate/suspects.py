@@ -5,6 +5,7 @@ A baseline does not list operations, so an operation is blamed only if its size 
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
@@ -60,14 +61,20 @@ def unfused_attention(difference: Difference, tree: Tree, name: str) -> UnfusedA
     least: Counter[str] = Counter()  # No unfused attention of these sizes can have cost less.
     holders: dict[str, set[str]] = defaultdict(set)
     for path, node in tree.nodes.items():
-        for product, repeats, softmax in _score_products(node):
+        found = list(_score_products(node))
+        # Older counting rules took PyTorch's fallback for fused attention, so it is not new.
+        if not found and tree.framework == "torch" and before.rules == after.rules:
+            found = [
+                (call, n, node)
+                for call, phase, n in _own_records(node)
+                if phase is Phase.FORWARD and math_scores(call)
+            ]
+        for product, repeats, softmax in found:
             place = _listed_as(_listed_as(path, after), before)
             holders[place] |= {place, _listed_as(softmax.path, after)}
-            share = Fraction((product.device_work or product.work).matmul, product.work.matmul)
-            size, factor = (
-                int(spec.nbytes * repeats * share * was_narrower)
-                for spec in (product.results[0], product.operands[-1])
-            )
+            share = Fraction(sum(product.device_work or product.work), max(sum(product.work), 1))
+            sizes = math_scores(product) or product.results[0].nbytes, product.operands[1].nbytes
+            size, factor = (int(one * repeats * share * was_narrower) for one in sizes)
             scores[place] += size
             # Fused or not, attention keeps its three inputs. Unfused, it also keeps the scores,
             # and writes and reads them both before and after the softmax, in each pass.
@@ -81,6 +88,26 @@ def unfused_attention(difference: Difference, tree: Tree, name: str) -> UnfusedA
     if 3 * sum(now[path] - was[path] for path in paths) < max(difference.growth(name), 1):
         return None
     return UnfusedAttention(paths, any(was[path] < least[path] for path in paths))
+
+
+def written_out_attention(difference: Difference, tree: Tree) -> list[str]:
+    """Return the modules that have lost their attention kernel, and compute the scores instead."""
+    rows = (
+        difference.modules_behind("attention_kernels")
+        if difference.fell("attention_kernels")
+        else []
+    )
+    lost = {path for row in rows for path in row.paths}
+    unfused = (path for path, node in tree.nodes.items() if lost and any(_score_products(node)))
+    return sorted(lost.intersection(_listed_as(path, difference.before) for path in unfused))
+
+
+def math_scores(call: Operation) -> int:
+    """Return the bytes of the float32 scores, if this is a call of PyTorch's math attention."""
+    if call.attention is None or call.attention.name != "math" or len(call.operands) < 3:
+        return 0
+    query, key = call.operands[:2]
+    return int(4 * math.prod(query.shape[:-1]) * key.shape[-2])
 
 
 def attention_flops(tree: Tree, dtype: str) -> int:

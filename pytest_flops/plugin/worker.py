@@ -201,9 +201,10 @@ class Worker:
                 is_compared = not self._settings.update
             if is_compared:
                 findings = comparison.compare(before, entry, budget, tree)
-        return _Verdict(
-            entry, before, [*measurement.findings, *findings], opening(tree, before, entry)
-        )
+        # Growth over the baseline has the cause, so it comes before any ceiling that it broke.
+        growth = [one for one in findings[:1] if one.details and not one.is_note]
+        findings = [*growth, *measurement.findings, *findings[len(growth) :]]
+        return _Verdict(entry, before, findings, opening(tree, before, entry))
 
     def _message(
         self, name: str, measurement: Measurement, verdict: _Verdict

@@ -1,11 +1,13 @@
 """Each row of the table of excuses, on both sides of its bound."""
 
+import dataclasses
+
 import pytest
 
-from pytest_flops import Device
+from pytest_flops import Device, spec
 from pytest_flops.model.operation import AttentionKernel, Collective, Work
 from tests.fake_engine import tree_of
-from tests.gate.verdicts import compared
+from tests.gate.verdicts import compared, recorded
 
 SYNC = {"is_host_sync": True}
 OLD, NEW = ({"libraries": {"torch": version}} for version in ("2.7", "2.16"))
@@ -77,6 +79,24 @@ def test_an_upgrade_may_only_take_attention_from_cudnn(was, now, fails):
         return tree_of({"a": 100}, runs=runs, sets={}, **H100, **more)
 
     assert compared(attending(was, **OLD), attending(now, **NEW)).fails == fails
+
+
+@pytest.mark.parametrize(
+    ("kernel", "most"), [("flash", 2 * 8 * 4), ("math", 2 * 8 * 4 + 3 * 4 * (8 * 8 + 8 * 4))]
+)
+def test_older_counting_rules_excuse_only_the_corrected_kernels(kernel, most):
+    def attending(saves):
+        operands = (spec(1, 8, 4, dtype="bfloat16"),) * 3
+        runs = {"a": [{"attention": AttentionKernel(kernel), "operands": operands}]}
+        tree = tree_of({"a": 100}, runs=runs, saves={"a": 1000 + saves})
+        tree.framework = "torch"
+        return tree
+
+    older = dataclasses.replace(recorded(attending(0)), rules=2)
+    excused = compared(older, attending(10 + most))
+    assert (excused.fails, excused.fails_when_strict) == (False, True)
+    assert compared(older, attending(10 + most + 1)).fails
+    assert compared(attending(0), attending(11)).fails
 
 
 def routed(*tokens, syncs=0, traffic=0, other=0, prefix="experts.{}"):

@@ -1,9 +1,11 @@
 """Harmless changes pass, the regressions that resemble them fail, and blame needs evidence."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from pytest_flops import FlopsError, spec
-from pytest_flops.model.operation import Collective, Work
+from pytest_flops import Device, FlopsError, spec
+from pytest_flops.model.operation import AttentionKernel, Collective, Work
 from tests.fake_engine import tree_of
 from tests.gate.verdicts import budget_of, compared, recorded, recorded_in_format_1
 
@@ -182,3 +184,39 @@ def test_syncs_and_collectives_come_with_their_lines(call):
         tree_of({}, runs={"a": [old]}), tree_of({}, runs={"a": [old], "b": [new] * 2})
     )
     assert [line for line in verdict.lines if "net.py" in line] == ["2 calls at net.py:7 (wait)"]
+
+
+PATHS = st.sampled_from(["", "head", "net.0", "net.1", "net.0.fc", "net.1.fc"])
+SIZES = st.integers(0, 3).map(lambda n: 100 * n)
+CALLS = st.sampled_from(
+    [
+        {"is_host_sync": True, "source": "net.py:1"},
+        {"collective": Collective("all_gather", 100, 800, 8)},
+        {"collective": Collective("all_reduce", 800, 800, 8)},
+        {"work": Work(400), "product_dtype": "bfloat16", "moved_bytes": 70},
+        {"attention": AttentionKernel("flash")},
+        {"attention": AttentionKernel("math")},
+        {"is_graph_entry": True},
+        {"is_graph_break": True},
+        {"is_uncounted": True, "operands": (spec(4),)},
+    ]
+)
+MODELS = st.fixed_dictionaries(
+    {
+        "modules": st.dictionaries(PATHS, SIZES),
+        "saves": st.dictionaries(PATHS, SIZES),
+        "redoes": st.dictionaries(PATHS, SIZES, max_size=1),
+        "runs": st.dictionaries(PATHS, st.lists(CALLS, max_size=3)),
+        "libraries": st.sampled_from([{"torch": "2.7"}, {"torch": "2.8"}]),
+        "reads_values": st.booleans(),
+    }
+)
+
+
+@given(MODELS, MODELS, st.sampled_from([None, Device("h100")]), st.sampled_from([None, 0, 1]))
+def test_a_model_passes_itself_and_tracking_less_never_adds_a_failure(old, new, device, depth):
+    before, after = (tree_of(**model, device=device, sets={}) for model in (old, new))
+    entry = recorded(before, depth=depth)
+    assert compared(entry, before).lines == []
+    if not compared(entry, after).fails:
+        assert not compared(entry, after, track=["peak_bytes", "host_syncs"]).fails

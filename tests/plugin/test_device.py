@@ -24,6 +24,8 @@ def test_a_failure_opens_with_the_time_and_the_memory(project):
         ["_* test_m _*", "412 ms -> 468 ms on an H100; 71.0 of 80 GiB (estimates): seconds grew *"],
         consecutive=True,
     )
+    project.measure(timed(468), "seconds='450 ms'")
+    fails(project.run(), "(estimates): seconds grew 412 ms", "seconds is 468 ms, over")
     project.measure(timed(468), "seconds='350 ms', baseline=False")
     fails(project.run(), "468 ms on an H100; 71.0 of 80 GiB (estimates): seconds is 468 ms, over")
 

@@ -26,6 +26,11 @@ REGRESSIONS = {
         "activation_bytes",
         "layers.{0..2}.attn",
     ),
+    "torch[math_attention]": (
+        KEEPS_MORE + "unfused attention",
+        "activation_bytes",
+        "layers.{0..2}.attn",
+    ),
     "torch[upcast_logits]": (KEEPS_MORE + "an upcast to float32", "activation_bytes", "head"),
     "torch[copied_cache]": (
         "the same products come with more memory traffic: look for a copy in layers.{0..2}.attn",
@@ -38,6 +43,11 @@ REGRESSIONS = {
         "the same products keep more for the backward pass in layers.{0..2}\n",
         "activation_bytes",
         "layers.{0..2}",
+    ),
+    "torch[written_out_attention]": (
+        "unfused attention has replaced the flash kernel in layers.{0..2}.attn",
+        "seconds",
+        "layers.{0..2}.attn",
     ),
     "torch[mask]": (
         "attention moved from the flash kernel to the slower efficient kernel",

@@ -1,12 +1,14 @@
 """A PyTorch language model before and after each change. `CHANGED=1` selects the later one."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from pytest_flops import spec
@@ -32,6 +34,7 @@ class Config:
     routing_seed: int | None = None
     accelerator: str | None = None
     masked: bool = False
+    math_only: bool = False
     spelt_out_activation: bool = False
     words: int = WORDS
     keeps_logits: bool = False
@@ -55,7 +58,8 @@ class Attention(nn.Module):
             k, v = self.cache.clone() if self.config.copies_cache else self.cache
         if self.config.fused:
             mask = q.new_ones(LENGTH, LENGTH, dtype=torch.bool) if self.config.masked else None
-            mixed = functional.scaled_dot_product_attention(q, k, v, mask)
+            with sdpa_kernel(SDPBackend.MATH) if self.config.math_only else nullcontext():
+                mixed = functional.scaled_dot_product_attention(q, k, v, mask)
         else:
             mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))
@@ -144,11 +148,13 @@ CHANGES = {
     "lost_checkpointing": ({"checkpointed": True}, {"checkpointed": False}),
     "more_recomputation": ({}, {"checkpointed": True}),
     "eager_attention": ({}, {"fused": False}),
+    "math_attention": ({}, {"math_only": True}),
     "upcast_logits": ({}, {"upcast": True}),
     "copied_cache": ({"decodes": True}, {"copies_cache": True}),
     "new_sync": (REAL, {"logs": True}),
     "unfrozen": ({"frozen": True}, {"frozen": False}),
     "larger_activation": ({"fused": False}, {"spelt_out_activation": True}),
+    "written_out_attention": (A100, {"fused": False}),
     "mask": (A100, {"masked": True}),
     "unaligned": (A100, {"words": WORDS - 1}),
     "leak": (A100, {"keeps_logits": True}),
