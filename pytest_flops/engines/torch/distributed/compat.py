@@ -171,10 +171,10 @@ def wrap_fsdp_transfers(patches: PatchTable, around: Callable[..., object]) -> N
 def skip_pinning(patches: Patches) -> None:
     """FSDP pins the shards that it offloads, which needs an accelerator and only copies them."""
 
-    def around(original: Callable[..., object], tensor: torch.Tensor, *args: object) -> object:
+    def around(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if not sys._getframe(2).f_globals["__name__"].startswith("torch.distributed.fsdp."):
-            return original(tensor, *args)
-        return original.__name__ == "is_pinned" or tensor
+            return original(*args, **kwargs)
+        return original.__name__ == "is_pinned" or args[0]
 
     patches.wrap(torch.Tensor, "is_pinned", around)
     patches.wrap(torch.Tensor, "pin_memory", around)

@@ -39,7 +39,7 @@ def source_of(kernel: Any) -> str:
 
 def scope_of(kernel: Any) -> dict[str, Any]:
     """Returns the global and enclosing variables that such a source can name."""
-    function = getattr(kernel, "fn", kernel)
+    function = inspect.unwrap(getattr(kernel, "fn", kernel))
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
 
