@@ -85,7 +85,7 @@ def work_in(result: object) -> dist.Work:
     return dist.Work.unbox(boxed)  # type: ignore[arg-type]
 
 
-def wrap_waits(patches: Patches, around: Callable[..., object]) -> None:
+def wrap_waits(patches: Patches, around: Callable[..., Any]) -> None:
     """Sends `work.wait()` through `around`. `Patches.set` cannot change a class of pybind11's."""
     for cls in (dist.Work, torch._C._distributed_c10d.FakeWork):
         if (original := vars(cls).get("wait")) is not None:
