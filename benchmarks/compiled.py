@@ -20,6 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import pytest_flops
 from benchmarks.measure import peak_megabytes, seconds
 from pytest_flops import count, spec
+from tests.engines.torch.saved_by_partitioner import really_saved
 
 on_gpu = count.using(device="h100")
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -64,19 +65,6 @@ def cases():
         is_text = "vocab_size" in sizes
         x = torch.randint(1, 1000, (4, 128)) if is_text else torch.randn(8, 3, 64, 64)
         yield name, model.train(name == "resnet"), x
-
-
-def really_saved(model, x):
-    saved = {}
-
-    def pack(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        torch.compile(model, backend="aot_eager_decomp_partition")(x)
-    held = {one.untyped_storage().data_ptr() for one in (*model.parameters(), *model.buffers())}
-    return sum(nbytes for address, nbytes in saved.items() if address not in held)
 
 
 def inductors_traffic(model, x):
@@ -137,13 +125,15 @@ def sharded_llama(mesh, is_compiled, **sizes):
 def compiling_one_block():
     """Return the time that Dynamo and AOTAutograd take, without the run that follows."""
     torch._dynamo.reset()
+    torch.set_default_dtype(torch.bfloat16)
     with FakeTensorMode():
         settings = hf.LlamaConfig(**LLAMA_8B, attn_implementation="sdpa")
-        block = hf.models.llama.modeling_llama.LlamaDecoderLayer(settings, 0).bfloat16()
-        x = torch.empty(1, 8192, 4096, dtype=torch.bfloat16, requires_grad=True)
-        angles = tuple(torch.empty(1, 8192, 128, dtype=torch.bfloat16) for _ in range(2))
+        block = hf.models.llama.modeling_llama.LlamaDecoderLayer(settings, 0)
+        x = torch.empty(1, 8192, 4096, requires_grad=True)
+        angles = tuple(torch.empty(1, 8192, 128) for _ in range(2))
         block.compile(backend="aot_eager_decomp_partition", fullgraph=True)
         first, second = (seconds(lambda: block(x, position_embeddings=angles)) for _ in range(2))
+    torch.set_default_dtype(torch.float32)
     return first - second
 
 

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 from pytest_flops import Cost, count, spec
+from tests.engines.torch.saved_by_partitioner import really_saved
 
 on_gpu = count.using(device="h100")
 ROWS, WIDTH = 256, 32
@@ -43,20 +44,6 @@ def figure(report, name):
 
 def said(report):
     return " ".join(report.remarks)
-
-
-def really_saved(model, *args):
-    """Return the bytes other than weights that a real run with the partitioner saves."""
-    saved = {}
-
-    def pack(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        torch.compile(model, backend="aot_eager_decomp_partition")(*args)
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    return sum(nbytes for address, nbytes in saved.items() if address not in weights)
 
 
 def each_in_place(model):
