@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_flops import Cost, count, spec
 from tests.engines.torch.saved_by_partitioner import really_saved
 
+pytestmark = pytest.mark.filterwarnings("error:torch.compile could not be followed")
 on_gpu = count.using(device="h100")
 ROWS, WIDTH = 256, 32
 X = spec(ROWS, WIDTH)
@@ -346,6 +347,21 @@ def test_a_count_leaves_the_tracer_no_kernel_of_its_own():
     on_gpu(torch.compile(model), x)
     torch.compile(model, backend="aot_eager")(x).sum().backward()
     assert torch.equal(model.weight.grad, torch.full((2, 2, 1), 3.0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernel"), [("float16", "flash"), ("float32", "efficient"), ("float64", "math")]
+)
+def test_attention_keeps_the_kernel_that_the_gpu_picks(dtype, kernel):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    counter, x = count.using(device="a100", input_grads=True), spec(1, 2, 512, 64, dtype=dtype)
+    eager, compiled = (
+        counter.using(framework="torch")(f, x) for f in (attend, torch.compile(attend))
+    )
+    assert (compiled.attention_kernels, compiled.total) == ({kernel: 1}, eager.total)
+    assert (compiled.activation_bytes > 2 * 512 * 512 * 4) == (kernel == "math")
 
 
 def test_flex_attention_is_one_kernel_in_each_pass():

@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import inspect
+import logging
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -112,9 +113,12 @@ def own_caches(met: Sequence[types.CodeType]) -> Iterator[None]:
         inner = (fresh(one) if isinstance(one, types.CodeType) else one for one in code.co_consts)
         return code.replace(co_consts=tuple(inner))
 
+    files = {code.co_filename for code in used.values()}
+
     def is_used(code: object) -> bool:
-        is_code = isinstance(code, types.CodeType)
-        return is_code and (id(code) in used or any(map(is_used, code.co_consts)))  # type: ignore[attr-defined]
+        if not isinstance(code, types.CodeType) or code.co_filename not in files:
+            return False
+        return id(code) in used or any(map(is_used, code.co_consts))
 
     with Patches() as patches:
         copies: dict[int, types.CodeType] = {}  # Closures of one definition must share their code.
@@ -147,8 +151,13 @@ def _forget_kernels() -> None:
 def configure(patches: Patches) -> None:
     """Change the settings that would hide a failure, or do work of their own in a counted pass."""
     patches.enter_context(_dynamo.config.patch(suppress_errors=False))
+    # pytest puts its handler on this logger, which then fills a failure's report with empty lines.
+    patches.set(logging.getLogger("torch.__trace"), "disabled", True)
     config = _module("_functorch.config")
     wanted = {"check_custom_op_aliasing": False, "force_non_lazy_backward_lowering": True}
+    wanted["decompose_custom_triton_ops"] = (
+        False  # The count runs such an operator's kernels itself.
+    )
     patches.enter_context(config.patch({k: v for k, v in wanted.items() if hasattr(config, k)}))
 
 
@@ -320,6 +329,8 @@ def prime_tables() -> None:
 
 
 # Graphs
+
+functions_paused: Callable[[], contextlib.AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
 def ahead_of_time(

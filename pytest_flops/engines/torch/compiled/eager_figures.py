@@ -49,15 +49,16 @@ def _explain_attention(compiled: Trace, eager: Trace) -> None:
     """A graph does not say why attention took its kernel, and has no node for the math kernel."""
     calls = [event for event in eager.events if _is_attention(event)]
     reasons = {(call.owner.path, _kernel(call)): call.operation.reason for call in calls}
-    paths = set()
+    recorded = Counter[tuple[str, Phase]]()
     for position, call in enumerate(compiled.events):
         if _is_attention(call):
-            paths.add(call.owner.path)
+            recorded[call.owner.path, call.phase] += 1
             if reason := reasons.get((call.owner.path, _kernel(call))):
                 operation = dataclasses.replace(call.operation, reason=reason)
                 compiled.events[position] = call._replace(operation=operation)
-    for call in calls:
-        if _kernel(call) == "math" and call.owner.path not in paths:
+    for call in sorted(calls, key=lambda call: _kernel(call) == "math"):
+        recorded[call.owner.path, call.phase] -= 1
+        if _kernel(call) == "math" and recorded[call.owner.path, call.phase] < 0:
             bare = dataclasses.replace(
                 call.operation, work=FREE, moved_bytes=0, kernel=Kernel.NONE, launches=0
             )

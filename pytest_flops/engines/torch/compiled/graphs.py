@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -74,8 +75,9 @@ class _Runner(fx.Interpreter):
             compat.restore_in_place_updates(graph)
         super().__init__(graph)
         self.extra_traceback = False
-        self._places = places_in(graph.graph, shared.places)
-        self._redone = _independent_of_gradients(graph.graph) if is_backward else set()
+        redone = _independent_of_gradients(graph.graph) if is_backward else set()
+        places = places_in(graph.graph, shared.places)
+        self._owners = {node: (place, node in redone) for node, place in places.items()}
         self._running: tuple[Place | None, bool] = None, False
 
     def __call__(self, arguments: list[object]) -> object:
@@ -90,7 +92,10 @@ class _Runner(fx.Interpreter):
         recorder.graph = CompiledGraph(_is_redone) if self._backend.fuses else None
         ownership.push(self._outside)
         try:
-            results = self.boxed_run(arguments)
+            # AOTAutograd's graphs have only operators, which the emulated GPU need not translate.
+            is_lowered = self._backend.name != "eager"
+            with compat.functions_paused() if is_lowered else contextlib.nullcontext():
+                results = self.boxed_run(arguments)
         finally:
             ownership.pop()
             recorder.graph, self.env = before, {}
@@ -110,9 +115,8 @@ class _Runner(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         __tracebackhide__ = True
-        running = self._places[node], node in self._redone
-        if running != self._running and node.op != "placeholder":
-            place, is_redone = self._running = running
+        if self._owners[node] != self._running and node.op != "placeholder":
+            place, is_redone = self._running = self._owners[node]
             frame = self._outside
             if place is not None:
                 owner = self._backend.owners.node_at(place, self._scope)
@@ -121,11 +125,11 @@ class _Runner(fx.Interpreter):
                 frame = dataclasses.replace(frame, phase=Phase.RECOMPUTE)
             self._meters.ownership.pop()
             self._meters.ownership.push(frame)
-        return super().run_node(node)
-
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
-        return operators.implementation(target)(*args, **kwargs)
+        if node.op != "call_function":
+            return super().run_node(node)
+        # The interpreter's own way to a call takes as long as counting the call does.
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.env.__getitem__)
+        return operators.implementation(node.target)(*args, **kwargs)
 
 
 def _is_redone(operation: Operation, blocks: int, calls: int) -> bool:
