@@ -233,6 +233,9 @@ def test_eight_billion_weights_are_built_in_under_a_gigabyte():
             optimizer = torch.optim.Adagrad(model.parameters())
             model(torch.ones(4096, 8192, device="cuda")).sum().backward()
             optimizer.step()
+            pytest_flops.count(model[0], pytest_flops.spec(1, 8192))
+        from pytest_flops.engines.torch.compat import has_cuda
+        assert not has_cuda()
         print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]

@@ -359,7 +359,8 @@ def test_offloaded_activations_move_to_the_host(count, pin_memory):
     report = count.using(device="h100", step=True)(step, model, spec(64, 256))
     assert report.host_bytes == 9 * size  # These are the input and each result of tanh.
     assert report.activation_bytes <= size
-    assert report.host_syncs == (0 if pin_memory else 2 * 9)
+    # Older versions wait for the copy to pinned memory too, but not for the copy back.
+    assert report.host_syncs in ((0, 9) if pin_memory else (2 * 9,))
 
 
 def test_work_on_the_host_launches_nothing():

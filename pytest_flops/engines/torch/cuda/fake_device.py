@@ -18,8 +18,8 @@ from pytest_flops.engines.shared import patching
 from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patch_table import PatchTable
 from pytest_flops.engines.torch.cuda import compat, emulation, gpu, idle, translation
+from pytest_flops.engines.torch.distributed import compat as distributed
 from pytest_flops.engines.torch.distributed import mesh
-from pytest_flops.engines.torch.distributed.compat import FAKE_BACKEND
 
 _Function = Callable[..., Any]
 _CUDA_VERSION = "12.8"  # A build for the CPU says that it has this, the first to know every GPU.
@@ -50,6 +50,8 @@ def _patch_building(patches: PatchTable) -> None:
         return
     patches.intercept(dist.init_process_group, functools.partial(_start_ranks, patches))
     compat.skip_random_tracker(patches)
+    distributed.allow_sync_batch_norm(patches)
+    distributed.skip_pinning(patches)
     patches.intercept(mesh.init_device_mesh, _with_cpu_at(0))
     patches.wrap(mesh.DeviceMesh, "__init__", _with_cpu_at(1))
     patches.set(mesh.DeviceMesh, "device_type", _DeviceType(mesh.DeviceMesh))
@@ -68,7 +70,7 @@ def _restore(original: _Function, storage: Any, location: str) -> object:
 def _start_ranks(patches: PatchTable, original: _Function, /, *args: Any, **kwargs: Any) -> None:
     """A script's own process group becomes one of fake ranks, of which this is the first."""
     emulated, backend = gpu.current(), args[0] if args else kwargs.get("backend")
-    if emulated is None or (backend == FAKE_BACKEND and "store" in kwargs):
+    if emulated is None or (backend == distributed.FAKE_BACKEND and "store" in kwargs):
         original(*args, **kwargs)
     elif not dist.is_initialized():
         size = args[3] if len(args) > 3 else kwargs.get("world_size", -1)

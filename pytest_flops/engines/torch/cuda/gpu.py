@@ -30,6 +30,11 @@ _TOLD = (
     "torch.nn.modules.module",
     "torch.nn.attention.bias",
 )
+# A call passes through these modules on its way to a patch. The rest of our code is a caller.
+_PATCHES = frozenset(
+    f"pytest_flops.engines.{name}"
+    for name in ("shared.patching", "torch.cuda.runtime", "torch.cuda.translation")
+)
 
 
 class Gpu(abc.ABC):
@@ -105,19 +110,24 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def is_told(frame: FrameType) -> bool:
-    module = module_of(frame)
+    return is_module_told(module_of(frame))
+
+
+def is_module_told(module: str) -> bool:
     return module.partition(".")[0] not in _INSIDERS or module.startswith(_TOLD)
 
 
 def caller() -> FrameType:
     """Return the frame that called the patch which is running."""
     frame = sys._getframe(1)
-    # A function whose code was swapped runs our code with the globals of its own module.
-    while frame.f_back is not None and (
-        is_ours(frame) or "_flops_around" in frame.f_code.co_varnames
-    ):
+    while frame.f_back is not None and _is_patch(frame):
         frame = frame.f_back
     return frame
+
+
+def _is_patch(frame: FrameType) -> bool:
+    # A function whose code was swapped runs our code with the globals of its own module.
+    return module_of(frame) in _PATCHES or "_flops_around" in frame.f_code.co_varnames
 
 
 def names_gpu(device: object) -> bool:

@@ -47,7 +47,10 @@ class Translation(TorchFunctionMode):
     def _set_default(self, original: _Function, device: object) -> None:
         """PyTorch would put its own mode under ours, where its device is never translated."""
         self.is_gpu_default = gpu.current() is not None and names_gpu(device)
-        original(None if self.is_gpu_default else device)
+        if not self.is_gpu_default:
+            original(device)
+        elif any(hasattr(mode, "device") for mode in compat.function_modes()):
+            original("cpu")  # Another device was the default.
 
     def _get_default(self, original: Callable[[], torch.device]) -> torch.device:
         device = original()
@@ -176,8 +179,10 @@ def _get_device(original: Callable[[torch.Tensor], int], tensor: torch.Tensor) -
 
 
 def _on_saving_hooks(original: _Function, hooks: Any) -> object:
+    """Hooks such as those of `save_on_cpu` move tensors. A checkpoint's do not, and stay."""
+    is_told = gpu.current() is not None and gpu.is_module_told(type(hooks).__module__)
     with Patches() as patches:
-        for name in ("pack_hook", "unpack_hook") if gpu.current() else ():
+        for name in ("pack_hook", "unpack_hook") if is_told else ():
             patches.set(hooks, name, functools.partial(_while_shown, getattr(hooks, name)))
         return original(hooks)
 
