@@ -208,15 +208,14 @@ class Writer:
     ) -> bool:
         if instruction.is_identity:
             return True
-        sizes = {value.layout.nbytes for value in (*instruction.operands, *instruction.results)}
-        if len(sizes) > 1 or len(reads) != len(instruction.results) or not reads:
-            return False
-        if instruction.position.declaration:
-            return False
         if self._is_compiled:
-            return operation.kernel is Kernel.NONE
-        # A cache that is updated in place must not be held a second time for its transpose.
-        return reads[0] in self.updates and instruction.eqn.primitive.name in kernels.VIEWS
+            is_view = operation.kernel is Kernel.NONE
+        else:  # A cache that is updated in place must not be held a second time for its transpose.
+            is_view = operation.name in kernels.VIEWS and not self.updates.keys().isdisjoint(reads)
+        if not is_view or len(reads) != len(instruction.results):
+            return False
+        arrays = *instruction.operands, *instruction.results
+        return len({value.layout.nbytes for value in arrays}) == 1
 
     def _buffer_for(self, charge: Charge, here: Position) -> list[Block]:
         """Allocate the large side of a collective that no array of the jaxpr stands for.
