@@ -65,7 +65,7 @@ def _in_place(
                     del runs_until[block]
                     yield Free(block)
                     break
-        if type(event) is not Free or runs_until.pop(event.block, None):
+        if type(event) is not Free or runs_until.pop(event.block, None) is not None:
             yield event
 
 
