@@ -364,6 +364,31 @@ def test_attention_keeps_the_kernel_that_the_gpu_picks(dtype, kernel):
     assert (compiled.activation_bytes > 2 * 512 * 512 * 4) == (kernel == "math")
 
 
+def test_a_count_that_executes_follows_attention_too():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x).sin()
+
+    counter, x = on_gpu.using(input_grads=True), torch.ones(1, 2, 64, 64, dtype=torch.float16)
+    shapes, values = (
+        counter.using(execute=how)(torch.compile(attend), x) for how in ("auto", "always")
+    )
+    assert (values.moved_bytes, values.attention_kernels) == (
+        shapes.moved_bytes,
+        shapes.attention_kernels,
+    )
+
+
+def test_a_compiled_loss_is_fused_and_is_no_part_of_the_model():
+    def loss(logits):
+        return logits.float().logsumexp(-1).mean()
+
+    head, x = nn.Linear(8, 4096, dtype=torch.bfloat16), spec(4096, 8, dtype="bfloat16")
+    eager, compiled = (on_gpu.using(loss=one)(head, x) for one in (loss, torch.compile(loss)))
+    assert (compiled.total, compiled.activation_bytes) == (eager.total, x.nbytes)
+    logits = 2 * 4096 * 4096  # The logits and their gradient are all that is stored.
+    assert 2 * logits < compiled.peak_bytes < 2.1 * logits < eager.peak_bytes
+
+
 def test_flex_attention_is_one_kernel_in_each_pass():
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 

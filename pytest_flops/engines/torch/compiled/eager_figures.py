@@ -25,7 +25,8 @@ def take_eager_figures(compiled: Trace, eager: Trace) -> None:
         own.calls, own.inputs, own.outputs = node.calls, node.inputs, node.outputs
     # A graph's primitives need no rule, since their FLOPs are not used.
     listed = {item.op for item in source.uncounted}
-    tree.uncounted[:] = [item for item in tree.uncounted if item.hidden and item.op in listed]
+    listed |= {item.op for item in tree.uncounted if not item.op.startswith(("aten::", "prims::"))}
+    tree.uncounted[:] = [item for item in tree.uncounted if item.op in listed]
     for item in source.uncounted:
         if item not in tree.uncounted:
             tree.uncounted.append(item)
@@ -39,7 +40,12 @@ def take_eager_figures(compiled: Trace, eager: Trace) -> None:
         return dataclasses.replace(operation, work=FREE, is_uncounted=is_uncounted)
 
     for position, event in enumerate(compiled.events):
-        if type(event) is OpCall and event.graph is not None and not event.operation.work.matmul:
+        if type(event) is not OpCall or event.graph is None:
+            continue
+        if not event.repeats:  # An output is no activation of the model because `loss` reads it.
+            reads = tuple(block for block in event.reads if block not in compiled.returned)
+            compiled.events[position] = event._replace(reads=reads)
+        elif not event.operation.work.matmul:
             compiled.events[position] = event._replace(operation=without_work(event.operation))
     _add_missing_work(compiled, eager)
     _explain_attention(compiled, eager)

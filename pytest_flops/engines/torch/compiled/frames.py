@@ -15,7 +15,7 @@ import torch
 from pytest_flops.engines.shared.patch_table import Patch
 from pytest_flops.engines.shared.patching import Function, Patches
 from pytest_flops.engines.torch.abstract.weightless import Weightless
-from pytest_flops.engines.torch.compiled import compat, tracing
+from pytest_flops.engines.torch.compiled import compat, operators, tracing
 from pytest_flops.engines.torch.compiled.graphs import Backend
 from pytest_flops.engines.torch.compiled.owners import Owners
 from pytest_flops.engines.torch.intercept.wiring import Wiring
@@ -68,6 +68,8 @@ class FrameCompiler:
         compat.accept_as_gradient(patches, Weightless)
         patches.apply(*(Patch(target, self._unpatched) for target in compat.WRAP_FOR_COMPILING))
         patches.callback(self._record_breaks)
+        mode = self._wiring.mode
+        mode.run_kernel = functools.partial(operators.run_or_fill, mode.run_kernel)
 
     def _unpatched(self, original: Function, /, *args: object, **kwargs: object) -> object:
         with self._tracing.unpatched():

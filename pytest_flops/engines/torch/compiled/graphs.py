@@ -88,6 +88,8 @@ class _Runner(fx.Interpreter):
         self._outside, self._scope = ownership.here(), self._take_scope()
         if not self._is_backward:
             recorder.record(_ENTRY, self._outside)
+        if self._outside.aside:  # A compiled `loss` is not charged, but its memory is fused too.
+            self._outside = dataclasses.replace(self._outside, aside=False)
         before, self._running = recorder.graph, (None, False)
         recorder.graph = CompiledGraph(_is_redone) if self._backend.fuses else None
         ownership.push(self._outside)

@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from pytest_flops.common import nest
 from pytest_flops.engines.shared.patching import Function
 from pytest_flops.engines.torch.compiled import compat
+from pytest_flops.engines.torch.forms import CPU, Form
+from pytest_flops.engines.torch.rules import shapes
+from pytest_flops.engines.torch.rules.operators import Operator
 
 _aten = torch.ops.aten
 # The count follows these itself, in `intercept.higher_order`.
@@ -51,6 +55,15 @@ def implementation(target: Function) -> Function:
     if name.startswith("aten._foreach_") and "_." in name:
         return functools.partial(_returning_first, target)
     return _SPELLINGS.get(name) or compat.plain_kernel(target) or target
+
+
+def run_or_fill(run: Function, operator: Operator, args: Any, kwargs: Any) -> object:
+    """Run an operator for a count that executes. One that only a GPU can run gives zeros."""
+    __tracebackhide__ = True
+    if not operator.needs_accelerator or args[0].is_cuda:
+        return run(operator, args, kwargs)
+    _, result = shapes.infer(operator, args, kwargs)
+    return nest.mapped(lambda meta: Form.of(meta).on(CPU).zero_(), result, torch.Tensor)
 
 
 def updates_inputs(graph: fx.Graph) -> bool:
