@@ -57,7 +57,8 @@ def count(
     reasons: list[str] = []
     while True:
         try:
-            tree = attempt(may_read)
+            with contextlib.suppress(_GuessedError):
+                return attempt(may_read, may_guess=False)
             break
         except Exception as error:
             if isinstance(error, input_values.NEEDS_VALUE) and not may_read:
@@ -75,13 +76,19 @@ def count(
                     "model do the same each time that it is called."
                 ) from error
             _log.debug("Tracing the model again: %s.", reasons[-1])
-    for reason in adapter.refinements():  # There are at most two.
+    failures = []
+    for reason in adapter.refinements():  # There are three, and the last keeps the first guess.
         _log.debug("Tracing the model again: %s.", reason)
         try:
-            return attempt(may_read)
+            return attempt(may_read, may_guess=True)
         except _MISMATCHES as error:
             _log.debug("That trace failed, and is not used: %r", error)
-    return tree
+            failures.append(error)
+    raise failures[-1]
+
+
+class _GuessedError(Exception):
+    """Ends a trace that had to guess before it is analysed, since a better one may follow."""
 
 
 def _explain(error: Exception, restarts: Sequence[str]) -> None:
@@ -112,7 +119,12 @@ def _check(options: Options) -> None:
 
 
 def _attempt(
-    adapter: Adapter, model: object, arguments: Arguments, options: Options, may_read: bool
+    adapter: Adapter,
+    model: object,
+    arguments: Arguments,
+    options: Options,
+    may_read: bool,
+    may_guess: bool,
 ) -> Tree:
     __tracebackhide__ = True
     tree, activity, containers = (
@@ -146,6 +158,8 @@ def _attempt(
         context = TraceContext(options, tree, rules, patches, activity, containers, modules)
         with interruptible():
             traced = trace(context, adapter, arguments)
+            if not may_guess and any(adapter.refinements()):
+                raise _GuessedError
             if isinstance(adapter, FunctionAdapter):
                 closures.check(model, adapter.in_order(arguments)[0], traced, context, scopes)
             traced.jaxpr = masks.resolved(traced.jaxpr, traced.consts, traced.values(), tree)

@@ -257,6 +257,7 @@ def better_guesses(traced: Iterable[Instances]) -> Iterator[tuple[Guessing, str]
         yield Guessing(attaches_paths=True), "a transform copied modules, which now carry paths"
         called = frozenset[str]().union(*(one.surely_called for one in unsure))
         yield Guessing(ruled_out=called), "copies of modules are now matched by class and shapes"
+        yield Guessing(), "no better way has worked"
 
 
 class InstanceAdapter:

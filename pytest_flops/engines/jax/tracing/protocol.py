@@ -106,5 +106,5 @@ class Adapter(Protocol):
     def refinements(self) -> Iterator[str]:
         """Prepare each way to improve a trace that had to guess, and yield the reason for it.
 
-        The first way that succeeds gives the count. If none does, the guess stands.
+        The first way that succeeds gives the count. The last one is to keep the guess.
         """
