@@ -172,6 +172,19 @@ def test_dropout_is_fused_unless_it_is_in_place(count, in_place, kept):
     assert report.activation_bytes == kept * N
 
 
+# By derivatives.yaml, each keeps its input, its state and both products. An LSTM also keeps two
+# cell states and a workspace of four gates, and a GRU keeps a workspace of five.
+@pytest.mark.parametrize(("cell", "gates", "kept"), [(nn.LSTMCell, 4, 16), (nn.GRUCell, 3, 13)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_recurrent_cell_is_two_products_and_one_kernel(cell, gates, kept, bias):
+    state = (X, spec(64, 256, dtype="bfloat16")) if cell is nn.LSTMCell else X
+    x, layer = spec(64, 256, dtype="bfloat16"), cell(256, 256, bias, dtype=BF16)
+    assert on("a100", backward=False)(layer, x, state).launches == 3
+    report = on("a100", input_grads=True)(layer, x, state)
+    assert (report.matmul.total, report.uncounted) == (3 * 2 * 2 * N * gates * 256, [])
+    assert report.activation_bytes == kept * 2 * N
+
+
 def test_log_sigmoid_keeps_only_its_input(count):
     assert count.using(input_grads=True)(nn.LogSigmoid(), X).activation_bytes == 2 * N
 
@@ -334,6 +347,7 @@ NO_WAITS = {
     "inverse_ex": torch.linalg.inv_ex,
     "non_blocking": lambda x: x.to("cpu", non_blocking=True),
     "pinned": lambda x: torch.ones(4).pin_memory().cuda(non_blocking=True),
+    "empty_literal": lambda x: torch.tensor([], device="cuda"),
     "full": lambda x: torch.full((1,), 1.0, device="cuda"),
     "masked_fill": lambda x: assign(x, x > 0, 0.0),
     "number": lambda x: assign(x, 0, 1.0),

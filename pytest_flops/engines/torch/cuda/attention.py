@@ -82,6 +82,7 @@ class AttentionCalls:
         except (IndexError, ValueError):
             return original(*args, **kwargs)
         is_abstract = has_no_values and any(map(context.values.form_of, tensors_in(call)))
+        run: Callable[[], object]
         if choice.kernel == "math" or (choice.kernel and is_abstract):
             run = functools.partial(_on_gpu, choice.kernel, call)
         else:
@@ -171,7 +172,7 @@ def _puts_heads_last(kernel: str, call: Attention) -> bool:
     return kernel == "efficient" or call.query.stride(1) < call.query.stride(2)
 
 
-def _on_gpu(kernel: str, call: Attention) -> torch.Tensor:
+def _on_gpu(kernel: str, call: Attention) -> Any:
     """Call the kernel's operator as ATen/native/transformers/attention.cpp does."""
     __tracebackhide__ = True
     if call.gains_batch:
@@ -181,7 +182,6 @@ def _on_gpu(kernel: str, call: Attention) -> torch.Tensor:
         mask = torch.where(
             mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=mask.device)
         )
-    result: torch.Tensor
     if kernel == "math":
         operands = query, key, value, mask, dropout, is_causal
         result, _ = _aten._scaled_dot_product_attention_math(
@@ -195,6 +195,6 @@ def _on_gpu(kernel: str, call: Attention) -> torch.Tensor:
     else:
         if mask is not None and kernel == "efficient":
             mask = mask.expand(*query.shape[:3], key.size(2))
-        operands = query, key, value, mask, call.needs_gradient, dropout
-        result = _ON_GPU[kernel](*operands, is_causal, scale=scale)[0]
+        options = call.needs_gradient, dropout, is_causal
+        result = _ON_GPU[kernel](query, key, value, mask, *options, scale=scale)[0]
     return result

@@ -20,10 +20,10 @@ from pytest_flops.model.spec import dtype_name
 
 _HALVES = (torch.float16, torch.bfloat16)
 _BACKENDS = {
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.MATH): "math",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
 }
 _USUAL_ORDER = ["flash", "efficient", "math", "cudnn"]
 _CUDNN_FIRST = ["cudnn", "flash", "efficient", "math"]

@@ -148,16 +148,13 @@ def below_cpu_autocast(keys: Any) -> object:
     return keys & _C._dispatch_keyset_full_after(_C.DispatchKey.AutocastCPU)
 
 
-def without_cpu_autocast() -> contextlib.AbstractContextManager[object]:
-    guard: contextlib.AbstractContextManager[object]
-    guard = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU))
-    return guard
+def without_cpu_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU))
 
 
-def only_cuda_autocast() -> contextlib.AbstractContextManager[object]:
+def only_cuda_autocast() -> Any:
     """In the block, a call goes through CUDA's autocast and then straight to a tensor subclass."""
-    guard: contextlib.AbstractContextManager[object] = _C._ForceDispatchKeyGuard(*_autocast_keys())
-    return guard
+    return _C._ForceDispatchKeyGuard(*_autocast_keys())
 
 
 @functools.cache

@@ -80,7 +80,7 @@ class CountedGpu(Gpu):
 
     def made_from_data(self, tensor: torch.Tensor, on_host: bool) -> None:
         self.put(tensor, on_host)
-        if not on_host:  # The numbers are gathered on the host, and copied without overlap.
+        if not on_host and tensor.numel():  # The numbers come from the host in a blocking copy.
             self.synchronize()
 
     def note_read(self, tensor: torch.Tensor) -> None:

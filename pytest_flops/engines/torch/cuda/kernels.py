@@ -1,12 +1,13 @@
 """Making the dispatcher run the operators that it runs on a GPU, where a CPU runs others.
 
-These hold without a device too, since memory is budgeted for an accelerator.
+Most of these hold without a device too, since memory is budgeted for an accelerator.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -19,12 +20,14 @@ _Function = Callable[..., object]
 
 
 def install(wiring: Wiring) -> None:
-    for op, handler in {
-        _aten.dropout.default: _dropout,
-        _aten.softmax.int: functools.partial(_softmax, _aten._softmax.default),
-        _aten.log_softmax.int: functools.partial(_softmax, _aten._log_softmax.default),
-    }.items():
-        wiring.composites.take_over(wiring.patches, op, handler)
+    take_over = functools.partial(wiring.composites.take_over, wiring.patches)
+    take_over(_aten.dropout.default, _dropout)
+    take_over(_aten.softmax.int, functools.partial(_softmax, _aten._softmax.default))
+    take_over(_aten.log_softmax.int, functools.partial(_softmax, _aten._log_softmax.default))
+    settings = wiring.context.settings
+    if settings.options.accelerator is not None and not settings.executes:  # A CPU cannot run them.
+        take_over(_aten.lstm_cell.default, _lstm_cell)
+        take_over(_aten.gru_cell.default, _gru_cell)
     if hasattr(_aten, "_fused_rms_norm_backward"):
         # PyTorch takes this operator apart on every device for which it has no kernel.
         for op, keys in {
@@ -41,6 +44,19 @@ def _dropout(original: _Function, source: torch.Tensor, p: float, train: bool) -
     if train and 0 < p < 1 and is_plain(source) and source.is_floating_point() and source.numel():
         return torch.native_dropout(source, p, train)[0]
     return original(source, p, train)
+
+
+def _lstm_cell(original: _Function, source: Any, state: Any, *weights: Any) -> object:
+    """A GPU does all but the two products in one kernel, as ATen/native/RNN.cpp shows."""
+    __tracebackhide__ = True
+    gates = source @ weights[0].t(), state[0] @ weights[1].t()
+    return _aten._thnn_fused_lstm_cell(*gates, state[1], *weights[2:])[:2]
+
+
+def _gru_cell(original: _Function, source: Any, state: Any, *weights: Any) -> object:
+    __tracebackhide__ = True
+    gates = source @ weights[0].t(), state @ weights[1].t()
+    return _aten._thnn_fused_gru_cell(*gates, state, *weights[2:])[0]
 
 
 def _softmax(

@@ -88,8 +88,8 @@ class Translation(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         with emulated.placing(on_host):
             result = _on_cpu(func, *args, **kwargs)
-            if name in ("as_tensor", "asarray") and result is tensor:
-                return result.to(CPU, copy=emulated.is_on_host(result) != on_host)
+            if name in ("as_tensor", "asarray") and tensor is not None and result is tensor:
+                return tensor.to(CPU, copy=emulated.is_on_host(tensor) != on_host)
         if name == "__deepcopy__":
             emulated.put(result, on_host)
         elif name in _FROM_DATA and not isinstance(args[-1] if args else None, torch.Tensor):
@@ -133,13 +133,6 @@ def hidden() -> Iterator[None]:
         yield
     finally:
         compat.set_function_modes(modes)
-
-
-def translated(args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs]:
-    """Return a call's arguments with the CPU in place of each GPU that they name."""
-    is_gpu = (isinstance(arg, str | torch.device) and names_gpu(arg) for arg in args)
-    args = [CPU if is_replaced else arg for arg, is_replaced in zip(args, is_gpu, strict=True)]
-    return args, {**kwargs, "device": CPU} if names_gpu(kwargs.get("device")) else kwargs
 
 
 def _has_list(index: object) -> bool:
