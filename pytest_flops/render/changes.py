@@ -14,6 +14,7 @@ from pytest_flops.gate.findings import Finding
 from pytest_flops.model.quantities import PASSES, quantity_of
 from pytest_flops.render.document import Document
 
+ESTIMATES = ("seconds", "reserved_bytes")
 _WORDS = {"same": "unchanged", "unrecorded": "without a baseline by choice"}
 
 
@@ -80,7 +81,7 @@ def recorded_estimate(change: Change) -> str:
     entry = change.after or change.before
     if entry is None or entry.device is None:
         return ""
-    names = [name for name in ("seconds", "reserved_bytes") if name in entry.known]
+    names = [name for name in ESTIMATES if name in entry.known]
     figures = ", ".join(f"{name} {change.described(name)}" for name in names)
     return f"estimates for {entry.device}: {figures}" if figures else ""
 
@@ -93,10 +94,11 @@ def plain(changes: Sequence[Change]) -> str:
         lines.extend(f"  {printable(text)}" for text in (estimates, *change.remarks()) if text)
         explained = explanations(change)
         for quantity in noteworthy(change):
-            lines.append(printable(f"  {quantity} {change.described(quantity)}"))
+            is_told = quantity in ESTIMATES
+            lines += [printable(f"  {quantity} {change.described(quantity)}")] * (not is_told)
             for name, rows in explained.items():
                 if quantity_of(name).name == quantity:
-                    heading = "module" if name == quantity else name
+                    heading = "module" if name == quantity and not is_told else name
                     lines.extend(f"  {line}" for line in change_table(rows, heading))
         lines.append("")
     return "\n".join([*lines, tally(changes)]) + "\n"

@@ -9,14 +9,20 @@ from pytest_flops.baseline.figures import ALWAYS_RECORDED, RECORDED
 from pytest_flops.common.text import printable
 from pytest_flops.gate.attribution import MOST_ROWS
 from pytest_flops.gate.change import Change
-from pytest_flops.render.changes import Result, explanations, overview, recorded_estimate, tally
+from pytest_flops.render.changes import (
+    ESTIMATES,
+    Result,
+    explanations,
+    overview,
+    recorded_estimate,
+    tally,
+)
 
 # A comment on a pull request holds 65,536 characters, and a step's summary holds more.
 LARGEST_REPORT = 65_000  # This limit is in bytes.
 _MOST_EXPLAINED = 25
 _LONGEST_NAME = 300
 _LONGEST_SENTENCE = 1000
-_ESTIMATES = ("seconds", "reserved_bytes")
 
 
 def markdown(changes: Sequence[Change], results: Sequence[Result] = ()) -> str:
@@ -80,7 +86,7 @@ def _measurements(changes: Sequence[Change], most: int) -> Iterator[str]:
             (_code(change.title), change.status, *(_text(change.described(n)) for n in columns))
             for change in shown
         ]
-        headings = [f"{name} (estimate)" if name in _ESTIMATES else name for name in columns]
+        headings = [f"{name} (estimate)" if name in ESTIMATES else name for name in columns]
         yield _table(("test", "status", *headings), rows, text_columns=2)
         if zero := [f"`{name}`" for name in RECORDED if name in present and name not in columns]:
             yield f"These are 0 throughout: {', '.join(zero)}."
