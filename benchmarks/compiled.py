@@ -90,7 +90,7 @@ def inductors_traffic(model, x):
     # The count keeps the model's layouts, and the choice of vector instructions needs a compiler.
     changes = {"force_disable_caches": True, "layout_optimization": False, "cpp.vec_isa_ok": False}
     with config.patch(changes):
-        output = torch.compile(model, backend=backend, fullgraph=True)(x)
+        output = torch.compile(model, backend=backend)(x)
         output.backward(torch.ones_like(output))
     return sum(totals)
 

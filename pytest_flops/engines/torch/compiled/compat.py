@@ -165,7 +165,7 @@ def configure(patches: Patches) -> None:
 def modes_hidden(is_ours: Callable[[object], bool]) -> Iterator[None]:
     """Take off the dispatch modes, under which Dynamo skips frames, and our function modes."""
     dispatch = torch.utils._python_dispatch
-    stack = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    stack = torch.overrides._get_current_function_mode_stack()
     with Patches() as patches:
         patches.enter_context(dispatch._disable_current_modes())
         for flag in ("non_infra_torch_dispatch_mode", "any_mode_without_ignore_compile_internals"):

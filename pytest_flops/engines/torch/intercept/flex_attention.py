@@ -128,7 +128,7 @@ def _edges(length: int, block: int) -> list[int]:
 
 def _output_form(query: torch.Tensor, value: torch.Tensor) -> Form:
     """The result is laid out as the query is, which a compiled graph relies on."""
-    order = sorted(range(4), key=lambda axis: -query.stride(axis))
+    order = sorted(range(4), key=lambda axis: -query.stride()[axis])
     with compat.modes_paused():
         shape = *query.shape[:-1], value.shape[-1]
         return Form.of(
