@@ -15,9 +15,10 @@ import torch
 from pytest_flops.engines.shared.patch_table import Patch
 from pytest_flops.engines.shared.patching import Function, Patches
 from pytest_flops.engines.torch.abstract.weightless import Weightless
-from pytest_flops.engines.torch.compiled import compat, operators, tracing
-from pytest_flops.engines.torch.compiled.graphs import Backend
-from pytest_flops.engines.torch.compiled.owners import Owners
+from pytest_flops.engines.torch.compiled import compat, tracing
+from pytest_flops.engines.torch.compiled.graphs import operators
+from pytest_flops.engines.torch.compiled.graphs.backend import Backend
+from pytest_flops.engines.torch.compiled.graphs.owners import Owners
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.model.operation import Kernel, Operation, Phase
 from pytest_flops.model.tree import Node

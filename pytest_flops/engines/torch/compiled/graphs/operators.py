@@ -10,7 +10,7 @@ from torch import fx
 
 from pytest_flops.common import nest
 from pytest_flops.engines.shared.patching import Function
-from pytest_flops.engines.torch.compiled import compat
+from pytest_flops.engines.torch.compiled.graphs import compat
 from pytest_flops.engines.torch.forms import CPU, Form
 from pytest_flops.engines.torch.rules import shapes
 from pytest_flops.engines.torch.rules.operators import Operator

@@ -1,4 +1,4 @@
-"""Turning Dynamo's graphs into forward and backward ones, and running those under the count."""
+"""The backend that Dynamo is given, and the interpreter that runs its graphs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import fx
 
 from pytest_flops.engines.shared.patching import Function
 from pytest_flops.engines.torch import compat as torch_compat
-from pytest_flops.engines.torch.compiled import compat, operators
-from pytest_flops.engines.torch.compiled.owners import Owners, Place, Scope, places_in
+from pytest_flops.engines.torch.compiled.graphs import compat, operators
+from pytest_flops.engines.torch.compiled.graphs.owners import Owners, Place, Scope, places_in
 from pytest_flops.engines.torch.compiled.tracing import Tracing
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.engines.torch.recording.recorder import DATAFLOW

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from pytest_flops.engines.torch.compiled import compat
+from pytest_flops.engines.torch.compiled.graphs import compat
 from pytest_flops.model.tree import Node
 
 
