@@ -33,6 +33,7 @@ TABLES = {
             "speed_torch.python_loop",
             "speed_torch.llama_405b",
             "speed_torch.llama_70b_sharded",
+            "compiled.llama_8b",
             "speed_jax.linen_12",
             "speed_jax.nnx_12",
             "speed_jax.long_scan",
@@ -53,6 +54,14 @@ TABLES = {
             "speed_jax.layers",
             "speed_gate.many_measurements",
         ],
+    ),
+    "Compiled models beside PyTorch's compiler": (
+        ("case", "quantity", "PyTorch's compiler", "compiled count", "eager count"),
+        ["compiled.accuracy"],
+    ),
+    "JAX's peak beside XLA's": (
+        ("float32 step", "pytest-flops", "XLA for a CPU", "without its CPU habits"),
+        ["accuracy_xla.peaks"],
     ),
 }
 
