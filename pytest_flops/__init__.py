@@ -17,7 +17,7 @@ if typing.TYPE_CHECKING:
     from pytest_flops.devices import Device
     from pytest_flops.model.spec import spec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cost",
     "Device",
