@@ -186,6 +186,8 @@ def isolated(run: Run) -> Iterator[None]:
     with patching.exclusive() as patches:
         patches.enter_context(activity.paused())
         process.isolate(patches, context.settings)
+        allocations, ownership = context.meters.storages.allocations, context.meters.ownership
+        patches.callback(lambda: ownership.release_graph(allocations.survivors > 0))
         patches.callback(_forget_cached_tables, run)
         patches.callback(lambda: run.tree.notes.extend(context.substitutes.restore()))
         patches.callback(context.journal.undo)
@@ -218,11 +220,7 @@ def _failed_read(run: Run, error: BaseException) -> Read | None:
     elif can_run and (_OTHER_LAYOUT in text or (text and was_exposed)):
         what, is_work = "a tensor's memory", False
     else:
-        if (
-            text
-            and meters.storages.allocations.was_exposed
-            and isinstance(error, NotImplementedError)
-        ):
+        if text and was_exposed and isinstance(error, NotImplementedError):
             error.add_note("The storage of a tensor that is counted from shapes has no values.")
         return None
     frame = meters.ownership.origin_of(error)

@@ -218,27 +218,29 @@ def decompose(op: OpOverload, *args: object, **kwargs: object) -> object:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def kernel_wrapped(op: OpOverload, around: _Function) -> Iterator[None]:
-    """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
+def kernel_library(namespace: str) -> Any:
+    """Return a holder of kernels, which are taken off again by its `reset()`."""
     # `torch.library.Library` would cost more than the rest of a small model's count.
-    library = _C._dispatch_library("IMPL", op.namespace, "")
-    try:
-        for key in _autograd_keys():
-            kernel = functools.partial(_with_keys, around, _kernel_of(op, key))
-            library.impl(op.name(), key, kernel, True)
-        yield
-    finally:
-        library.reset()
+    return _C._dispatch_library("IMPL", namespace, "")
+
+
+def wrap_kernel(library: Any, op: OpOverload, around: _Function) -> None:
+    """Send calls of `op` to `around(original, *args, **kwargs)`, above autograd."""
+    name, is_composite = op.name(), _is_only_composite(op)
+    for key in _autograd_keys():
+        original = functools.partial(_decompose, op) if is_composite else _kernel_of(op, key)
+        library.impl(name, key, functools.partial(_with_keys, around, original), True)
+
+
+def _decompose(op: OpOverload, keys: object, /, *args: object, **kwargs: object) -> object:
+    return decompose(op, *args, **kwargs)
 
 
 def _kernel_of(op: OpOverload, key: str) -> _Function:
-    if not _is_only_composite(op) and hasattr(torch.library, "get_kernel"):
+    if hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(op, key).call_boxed
 
     def call(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
-        if _is_only_composite(op):
-            return decompose(op, *args, **kwargs)
         for alias in ("Autograd", "CompositeImplicitAutograd"):
             if has_kernel(op, alias):
                 return op._op_dk(getattr(DispatchKey, alias), *args, **kwargs)
@@ -305,21 +307,16 @@ def accumulated_leaf(node: Any) -> torch.Tensor:
     return leaf
 
 
-def reaches_node_before(roots: list[torch.Tensor], number: int) -> bool:
-    """Return whether the graph of `roots` has a node that was made before this sequence number."""
+def graph_nodes(roots: list[torch.Tensor]) -> list[AutogradNode]:
+    """Return the nodes of the graph of `roots`, the oldest first, without those of its leaves."""
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        if type(node) is not ACCUMULATE_GRAD and node._sequence_nr() < number:
-            return True
-        if len(seen) > SHALLOW_GRAPH:
-            free_without_recursion(node)
-        for following, _ in node.next_functions:
+        for following, _ in pending.pop().next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
                 pending.append(following)
-    return False
+    return sorted((node for node in seen if type(node) is not ACCUMULATE_GRAD), key=sequence_number)
 
 
 def free_without_recursion(node: AutogradNode) -> None:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import TypedDict, Unpack
 
 import torch
+from torch.autograd.graph import Node as AutogradNode
 
 from pytest_flops.common import nest
 from pytest_flops.engines.torch import compat
@@ -81,6 +82,7 @@ class Ownership:
         self._last, self._last_number = self._marked, -1
         self._last_origin: Frame | None = None
         self._nodes_seen = 0
+        self._held_graph: list[AutogradNode] = []
         self._failure = 0, self._marked
         self.saw_backward = False
 
@@ -123,7 +125,7 @@ class Ownership:
             return last
         self._last_number = number
         self._nodes_seen += 1
-        if self._nodes_seen > compat.SHALLOW_GRAPH:
+        if self._nodes_seen > compat.SHALLOW_GRAPH and not self._held_graph:
             compat.free_without_recursion(node)
         origin = self._owners[bisect.bisect_right(self._starts, number) - 1]
         if origin is self._last_origin and is_same_pass:
@@ -138,6 +140,21 @@ class Ownership:
             origin.node, phase, phase, task, muted, hidden, origin.aside or top.aside, region
         )
         return self._last
+
+    def hold_graph(self, nodes: list[AutogradNode]) -> None:
+        """Keep a deep graph alive until `release_graph`, which frees it without recursion.
+
+        That takes much less memory than calling `free_without_recursion` for each of its nodes.
+        """
+        if len(nodes) > compat.SHALLOW_GRAPH:
+            self._held_graph = nodes
+
+    def release_graph(self, is_referenced: bool) -> None:
+        """Free the nodes, the newest first. A graph that is still referenced is freed later."""
+        while self._held_graph:
+            node = self._held_graph.pop()
+            if is_referenced:
+                compat.free_without_recursion(node)
 
     def mark(self, owner: Frame, start: int) -> None:
         """Give `owner` the autograd nodes from number `start` on."""

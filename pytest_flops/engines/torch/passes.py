@@ -182,7 +182,10 @@ class Step:
         with meters.ownership.changed(muted=True):
             seeds = list(map(self._seed, roots))
         # The graph may reach back into one that the user built and still needs, which must survive.
-        retain = compat.reaches_node_before(roots, first_node)
+        nodes = compat.graph_nodes(roots)
+        retain = bool(nodes) and compat.sequence_number(nodes[0]) < first_node
+        meters.ownership.hold_graph(nodes)
+        del nodes
         with note_backward_failure(), meters.ownership.changed(gradient_phase=Phase.BACKWARD):
             torch.autograd.backward(roots, seeds, retain_graph=retain)
         held.append(seeds)

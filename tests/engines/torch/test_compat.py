@@ -35,8 +35,8 @@ def test_storages_and_versions():
 def test_an_older_graph_is_found():
     older = torch.ones(2, requires_grad=True) * 2
     number = compat.next_sequence_number()
-    assert compat.reaches_node_before([older.sum()], number)
-    assert not compat.reaches_node_before([torch.ones(2, requires_grad=True).sum()], number)
+    numbers = map(compat.sequence_number, compat.graph_nodes([older.sum(), older.mean()]))
+    assert list(numbers) == [number - 1, number, number + 1]
 
 
 def test_modes_see_operators_unless_paused():
@@ -65,10 +65,12 @@ def test_schemas_and_kernels():
 
 def test_a_kernel_is_wrapped_above_autograd_and_restored():
     x = torch.ones(2, requires_grad=True)
-    with compat.kernel_wrapped(
-        aten.linalg_vecdot.default, lambda run, *args, **kwargs: 3 * run(*args, **kwargs)
-    ):
+    library, op = compat.kernel_library("aten"), aten.linalg_vecdot.default
+    try:
+        compat.wrap_kernel(library, op, lambda run, *args, **kwargs: 3 * run(*args, **kwargs))
         torch.linalg.vecdot(x, x).backward()
+    finally:
+        library.reset()
     assert (x.grad.tolist(), torch.linalg.vecdot(x, x).item()) == ([6, 6], 2)
 
 

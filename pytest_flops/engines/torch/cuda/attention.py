@@ -54,7 +54,7 @@ class AttentionCalls:
 
     def install(self) -> None:
         patches = self._wiring.patches
-        self._wiring.composites.take_over(patches, _ATTENTION, self._on_call)
+        self._wiring.composites.take_over(_ATTENTION, self._on_call)
         # `checkpoint` imports Dynamo before it makes the contexts of a selective checkpoint.
         wrap = functools.partial(compat.wrap_checkpoint_policies, patches, self._widened)
         patches.when_imported(compat.DYNAMO, wrap)

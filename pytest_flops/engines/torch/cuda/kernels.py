@@ -20,7 +20,7 @@ _Function = Callable[..., object]
 
 
 def install(wiring: Wiring) -> None:
-    take_over = functools.partial(wiring.composites.take_over, wiring.patches)
+    take_over = wiring.composites.take_over
     take_over(_aten.dropout.default, _dropout)
     take_over(_aten.softmax.int, functools.partial(_softmax, _aten._softmax.default))
     take_over(_aten.log_softmax.int, functools.partial(_softmax, _aten._log_softmax.default))

@@ -14,7 +14,7 @@ from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.context import Context
 from pytest_flops.engines.torch.declared.calls import Declared
 from pytest_flops.engines.torch.forms import tensors_in
-from pytest_flops.engines.torch.intercept.kernels import is_tracing, wrap_kernel
+from pytest_flops.engines.torch.intercept.kernels import WrappedKernels, is_tracing
 from pytest_flops.engines.torch.rules import whole_calls
 from pytest_flops.engines.torch.rules.operators import operator_of
 from pytest_flops.engines.torch.rules.registry import Call, Fused
@@ -32,25 +32,21 @@ class Composites:
         self._meters = context.meters
         self._declared = declared
         self._handlers: dict[compat.OpOverload, _Function] = {}
-        self._caught: set[compat.OpOverload] = set()
+        self._kernels = WrappedKernels(context.meters.activity)
 
     def install(self, patches: Patches) -> None:
+        patches.callback(self._kernels.close)
         declared = (op for name in self._declared.operators for op in _overloads(name))
         for op in (*_RULES, *declared):
-            self._catch(patches, op)
+            self._kernels.wrap(op, self.call)
         if "torch.nn.attention.bias" in sys.modules:
             for name in ("causal_lower_right", "causal_upper_left"):
                 patches.intercept(f"torch.nn.attention.bias.{name}", _unseen)
 
-    def take_over(self, patches: Patches, op: compat.OpOverload, handler: _Function) -> None:
+    def take_over(self, op: compat.OpOverload, handler: _Function) -> None:
         """Send calls of `op` to `handler(original, *args, **kwargs)`, unless a cost is declared."""
         self._handlers[op] = handler
-        self._catch(patches, op)
-
-    def _catch(self, patches: Patches, op: compat.OpOverload) -> None:
-        if op not in self._caught:
-            self._caught.add(op)
-            wrap_kernel(patches, op, self._meters.activity, functools.partial(self.call, op))
+        self._kernels.wrap(op, self.call)
 
     def handles(self, op: compat.OpOverload) -> bool:
         return op in _RULES
@@ -107,9 +103,7 @@ def _unseen(original: Callable[..., object], /, *args: object, **kwargs: object)
 
 
 def _overloads(name: str) -> list[compat.OpOverload]:
-    """Return the overloads of an operator. One that is not loaded has none, and the model cannot be
-    using it.
-    """
+    """Return an operator's overloads. One that is not loaded has none, so no model uses it."""
     namespace, _, rest = name.partition("::")
     packet = getattr(getattr(torch.ops, namespace), rest, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []

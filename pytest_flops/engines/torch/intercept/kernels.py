@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat
 from pytest_flops.engines.torch.activity import Activity
 
@@ -19,16 +19,33 @@ def is_tracing() -> bool:
     return context is not None and context.try_get() is not None
 
 
-def wrap_kernel(
-    patches: Patches, op: compat.OpOverload, activity: Activity, around: _Function
-) -> None:
-    """While `activity` is on, calls of `op` go to `around(original, *args, **kwargs)`."""
-    if op not in _wrappers:
-        _wrappers[op] = {}
-        patches.callback(_wrappers.pop, op)
-        patches.enter_context(compat.kernel_wrapped(op, functools.partial(_call, _wrappers[op])))
-    _wrappers[op][activity] = around
-    patches.callback(_wrappers[op].pop, activity)
+class WrappedKernels:
+    """The operators that one count catches."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._libraries: dict[str, Any] = {}
+        self._wrapped: set[compat.OpOverload] = set()
+
+    def wrap(self, op: compat.OpOverload, around: _Function) -> None:
+        """While the count is on, calls of `op` go to `around(op, original, *args, **kwargs)`."""
+        if op in self._wrapped:
+            return
+        self._wrapped.add(op)
+        wrappers = _wrappers.setdefault(op, {})
+        wrappers[self._activity] = functools.partial(around, op)
+        if len(wrappers) == 1:
+            if op.namespace not in self._libraries:
+                self._libraries[op.namespace] = compat.kernel_library(op.namespace)
+            compat.wrap_kernel(
+                self._libraries[op.namespace], op, functools.partial(_call, wrappers)
+            )
+
+    def close(self) -> None:
+        while self._wrapped:
+            del _wrappers[self._wrapped.pop()][self._activity]
+        while self._libraries:
+            self._libraries.popitem()[1].reset()
 
 
 def _call(
