@@ -106,6 +106,13 @@ def test_activations_are_what_the_partitioner_saves():
     assert compiled < on_gpu(head, *args).activation_bytes / 3
 
 
+def test_the_float32_gradient_of_a_cross_entropy_is_never_stored():
+    head = SquashedHead(8, 8192, bias=False, dtype=torch.bfloat16)
+    x, labels = spec(4096, 8, dtype="bfloat16"), spec(4096, dtype="int64")
+    logits = 2 * 4096 * 8192  # Only the logits and their gradient are stored, in bfloat16.
+    assert 2 * logits < on_gpu(torch.compile(head), x, labels).peak_bytes < 2.1 * logits
+
+
 def test_a_memory_budget_trades_activations_for_redone_products():
     model, x = blocks(2), torch.ones(ROWS, WIDTH)
     with torch._functorch.config.patch(activation_memory_budget=0):

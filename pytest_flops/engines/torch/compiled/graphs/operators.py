@@ -24,6 +24,21 @@ def _iota(length: int, *, start: int, step: int, requires_grad: bool, **where: A
     return torch.arange(start, start + length * step, step, **where)
 
 
+def _scatter_number(tensor: torch.Tensor, dim: int, index: torch.Tensor, number: float) -> object:
+    """Inductor writes one number into each row by comparing indices, which fuses.
+
+    The gradient of a cross entropy starts so, and would else be stored for the whole vocabulary.
+    """
+    shape = list(tensor.shape)
+    if shape:
+        length, shape[dim] = shape[dim], 1
+    if not shape or list(index.shape) != shape:
+        return _aten.scatter.value(tensor, dim, index, number)
+    positions = torch.arange(length, device=tensor.device)
+    positions = positions.view(length, *[1] * (tensor.ndim - 1 - dim % tensor.ndim))
+    return _aten.where.self(positions == index, tensor.new_full((), number), tensor)
+
+
 def _with_saved_seed(operator: Function, /, *args: object, **kwargs: object) -> object:
     """A GPU's random state is a seed and an offset, where a CPU's has five kilobytes."""
     return torch.empty(2, dtype=torch.int64), operator(*args, **kwargs)
@@ -40,6 +55,7 @@ _SPELLINGS: dict[str, Function] = {
     "prims.device_put.default": lambda x, *device: _aten.clone.default(x),
     "prims.iota.default": _iota,
     "prims.fma.default": lambda a, b, c: _aten.add.Tensor(a * b, c),
+    "aten.scatter.value": _scatter_number,
     "prims.rev.default": _aten.flip.default,
     "run_and_save_rng_state": _with_saved_seed,
     "run_with_rng_state": lambda state, operator, *args, **kwargs: operator(*args, **kwargs),
