@@ -28,7 +28,7 @@ READERS = {
     for reader in (
         *(images.timm_inference, images.timm_training, images.timm_compiled),
         *(images.nvidia, images.lambda_labs, language.llm_foundry, language.llamas, tpus.maxtext),
-        *(kernels.aiconfigurator, kernels.vidur, kernels.neusight),
+        *(kernels.aiconfigurator, kernels.vidur, kernels.neusight, kernels.transformer_sizing),
     )
 }
 FOLDS = 4
@@ -157,7 +157,7 @@ def main():
     for _ in range(2):
         calibrations = fitted(problem, lambda run: True)
         for index, run in enumerate(problem.runs):
-            if len(run.parts[0][0]) > 1:
+            if run.table.startswith(("language", "image")):  # timm's large batches hardly wait.
                 problem.waits[index] = estimate(run, calibrations[chip_of(run.device)])[1]
     if options.write:
         write(fitted(problem, lambda run: True))

@@ -6,6 +6,7 @@ pulled towards a prior, so a factor that one chip's runs hardly exercise follows
 
 import collections
 import functools
+import re
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from pytest_flops.meters.timing.schedule import Schedule
 from pytest_flops.meters.timing.terms import NORM, price_of
 from pytest_flops.model.operation import Phase
 
-_SHARED_SPREAD, _CHIP_SPREAD = 0.5, 0.25  # These are the priors' deviations, in the logarithm.
+_SHARED_SPREAD, _CHIP_SPREAD = 0.5, 0.2  # These are the priors' deviations, in the logarithm.
 _NOISE = 0.05  # An error beyond this counts in proportion, and no longer by its square.
 _EXERCISED = 0.1  # A chip measures a factor whose shares of its runs add up to this.
 CHIPS = {"a100-40gb": "a100", "h200": "h100"}  # These devices differ only in their memory.
@@ -25,15 +26,22 @@ def _priors():
     """Return the factor that is assumed for each term before any measurement."""
     priors = {"kernel": 3, "rows": 1, "loops": 0.3, "transposition": 1, "strided.values": 6}
     priors |= {"host.eager": 20, "host.compiled": 12, "host.graph": 50, "host.sync": 10}
-    priors |= {"link": 1.3, "link.latency": 1, "link.hop": 1, "host_link": 1.25}
+    priors |= {
+        "link": 1.3,
+        "link.latency": 1,
+        "link.hop": 1,
+        "link.ramp": 1,
+        "overlap": 0.15,
+        "host_link": 1.25,
+    }
     priors |= {"network": 1.2, "network.hop": 1, "other.products": 2}
     for precision in ("half", "tf32", "float32", "float64", "float8", "float4", "int8", "other"):
         priors[f"product.{precision}"] = 1.25
     priors |= {"product.traffic": 1.15, "product.results": 1, "product.tail": 1}
-    priors |= {"product.unaligned": 1.5, "product.unaligned.traffic": 0.5}
+    priors |= {"product.unaligned": 1.5, "product.unaligned.traffic": 0.5, "product.padding": 1}
     priors |= {"convolution.bias": 1.2, "convolution.unaligned": 0.7}
     priors |= {"attention.softmax": 1, "attention.mask": 4}
-    priors |= {"attention.traffic": 1.2, "attention.tail": 0.5}
+    priors |= {"attention.traffic": 1.2, "attention.tail": 1}
     for way, slower in (("forward", 1), ("backward", 1.2)):
         for kind in ("dense", "1x1", "grouped", "stem"):
             name = f"convolution.{kind}.{way}"
@@ -44,7 +52,7 @@ def _priors():
             priors |= {name: factor, f"{name}.traffic": 1.4 * slower**2}
         # A fused kernel redoes one product for the four of its backward pass.
         redone = slower * (1.25 if way == "backward" else 1)
-        kernels = {"flash": 1.2, "cudnn": 1.3, "efficient": 1.8, "triton": 2, "float32": 1.5}
+        kernels = {"flash": 1.35, "cudnn": 1.3, "efficient": 1.8, "triton": 2, "float32": 1.5}
         for kernel, factor in (kernels | {"pallas": 2}).items():
             priors[f"attention.{kernel}.{way}"] = factor * redone
         priors[f"outdated.{way}"] = 2 * redone
@@ -65,6 +73,22 @@ def _priors():
 
 PRIORS = _priors()
 _COLUMNS = {name: column for column, name in enumerate(PRIORS)}
+
+# Most factors scale a time at a peak rate, so they cannot lie far below 1. Clocks above the stated
+# one and the cache allow for a little.
+_NOT_AT_PEAK = (
+    "values|transposition|tail|unaligned|padding|softmax$|"
+    "hop|latency|ramp|overlap|loops|rows|results"
+)
+_FLOORS = np.array([-np.inf if re.search(_NOT_AT_PEAK, name) else np.log(0.9) for name in PRIORS])
+
+# Only whole models exercise these factors, where they would soak up every other error.
+_TIGHT = np.array(
+    [bool(re.match(r"attention.(tail|flash|.*backward)|copy|scatter", name)) for name in PRIORS]
+)
+
+# Image models determine these factors well on some chips, and the other chips are held to those.
+_ALIKE = np.array([name.startswith(("fused", "layer_norm.backward")) for name in PRIORS])
 
 
 def chip_of(device):
@@ -153,7 +177,9 @@ class Problem:
         measured = np.array([run.seconds for run in self.runs])
         priors, offsets = np.log(list(PRIORS.values())), np.zeros((1 + chips, n))
         pull = np.repeat([_SHARED_SPREAD**-2] + [_CHIP_SPREAD**-2] * chips, n)
-        for _ in range(25):
+        pull *= np.tile(np.where(_TIGHT, 50, 1), 1 + chips)
+        pull[n:] *= np.tile(np.where(_ALIKE, 50, 1), chips)
+        for _ in range(15):
             totals, shares = self._shares(priors + offsets[0] + offsets[1:])
             errors = np.log(totals / measured)
             trust = weights / (_NOISE * np.maximum(abs(errors), _NOISE))
@@ -164,6 +190,9 @@ class Problem:
                 weighted = shares[rows].T * trust[rows]
                 hessian[np.ix_(where, where)] += np.tile(weighted @ shares[rows], (2, 2))
                 gradient[where] += np.tile(weighted @ errors[rows], 2)
+                below = np.minimum(priors + offsets[0] + offsets[1 + chip] - _FLOORS, 0)
+                hessian[np.ix_(where, where)] += np.tile(np.diag((below < 0) / _NOISE**2), (2, 2))
+                gradient[where] += np.tile(below / _NOISE**2, 2)
             offsets -= np.clip(np.linalg.solve(hessian, gradient), -0.3, 0.3).reshape(-1, n)
 
         def factors(logs):

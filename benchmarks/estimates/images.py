@@ -28,6 +28,7 @@ class Table(NamedTuple):
         return "nhwc" if "nhwc" in self.file else "nchw"
 
 
+_MOST_CALLS_TO_COMPILE = 425
 TRAINING = "train-amp-nchw-pt112-cu113-rtx3090"
 TABLES = (
     Table("eager inference", "infer-amp-nchw-pt291-cu128-4090", "rtx4090", 3),
@@ -69,10 +70,21 @@ def sample(rows, per_family):
     return [name for names in families.values() for name in names[:per_family]]
 
 
+class _NoInitialisers(torch.overrides.TorchFunctionMode):
+    """Weights on the meta device have no values, but filling them takes longer than the count."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        tensor = args[0] if args else (kwargs or {}).get("tensor")
+        fills = ("uniform_", "normal_", "erfinv_", "mul_", "add_", "div_", "clamp_")
+        if getattr(func, "__name__", "").endswith(fills) and getattr(tensor, "is_meta", False):
+            return tensor
+        return func(*args, **kwargs or {})
+
+
 def image_model(name, size, batch, mode, layout, has_fast_norm=False, precision="amp"):
     """Count one step as timm's benchmark.py runs it."""
     timm.layers.set_fused_attn(mode != "train")  # The training tables are older than that kernel.
-    with torch.device("meta"):
+    with torch.device("meta"), _NoInitialisers():
         model = timm.create_model(name)
         if mode != "train":
             model = reparameterize_model(model.eval(), inplace=True)
@@ -120,6 +132,11 @@ def timm_runs(location, cache, modes):
             if row is None or row["img_size"] != size:
                 continue
             setting = image_model, name, int(size), int(batch), table.mode, table.layout
+            if table.mode == "compiled":
+                # Following torch.compile is slow, so only the shorter models are taken.
+                eager = cache.step(*setting[:4], "infer", "nchw", False)
+                if eager is None or len(eager.calls) > _MOST_CALLS_TO_COMPILE:
+                    continue
             step = cache.step(*setting, table.has_fast_norm)
             if step is None and table.mode == "infer":
                 step = cache.step(*setting, False)

@@ -1,7 +1,8 @@
-"""Published times of single kernels on data centre GPUs: aiconfigurator, Vidur and NeuSight."""
+"""Published times of single kernels on data centre GPUs."""
 
 import csv
 import math
+import re
 
 from pyarrow import parquet
 
@@ -19,8 +20,8 @@ from pytest_flops.model.operation import (
 from pytest_flops.model.spec import Spec
 from pytest_flops.model.trace import OpCall
 
-_PER_TABLE = 300  # This many rows are drawn by lot from each table.
-_WEIGHT = 0.1  # A kernel that is timed alone runs cooler and faster than in a model.
+_PER_TABLE = 200  # This many rows are drawn by lot from each table.
+_WEIGHT = 0.15  # A kernel that is timed alone runs cooler and faster than in a model.
 
 
 def _runs(table, source, device, timed):
@@ -50,16 +51,15 @@ def _elementwise(kernel, arrays, shape, dtype, each=1, **details):
 
 
 def _attention(row, kernel):
-    batch, length, heads, width = (
-        row[key] for key in ("batch_size", "isl", "num_heads", "head_dim")
-    )
-    query, key = ((batch, n, length, width) for n in (heads, row["num_key_value_heads"] or heads))
-    pairs = batch * heads * length**2
+    """A row is a causal prompt, or one new token after `step` others."""
+    batch, heads, width = row["batch_size"], row["num_heads"], row["head_dim"]
+    queries, keys = row["isl"], row["isl"] + row["step"]
+    query, key = (batch, heads, queries, width), (batch, row["num_key_value_heads"], keys, width)
     fields = {
-        "attention": AttentionKernel(kernel, min(0.5 + 64 / length, 1)),
-        "details": {"queries": length, "keys": length, "head_dim": width},
+        "attention": AttentionKernel(kernel, 0.5 if queries > 1 else 1),
+        "details": {"queries": queries, "keys": keys, "head_dim": width},
     }
-    shapes, work = (query, key, key, query), Work(4 * pairs * width)
+    shapes, work = (query, key, key, query), Work(4 * batch * heads * queries * keys * width)
     return lambda: _operation(Kernel.ATTENTION, shapes, "bfloat16", work, **fields)
 
 
@@ -81,21 +81,25 @@ def aiconfigurator(location, cache):
             for row in rows(f"gemm/vllm/{version}/gemm_perf.parquet")
             if (dtype := {"bfloat16": "bfloat16", "fp8": "float8"}.get(row["gemm_dtype"]))
             and max(sizes := (row["m"], row["n"], row["k"])) <= 16384
-            and (dtype == "bfloat16" or min(sizes) >= 2048)  # Its float8 times include the cast.
+            and (dtype == "bfloat16" or min(sizes) >= 8192)  # Its float8 times include the cast.
         ]
         yield from _runs("single products", source, device, products)
         # The A100 ran FlashAttention 2. The others ran kernels of their own generation, which stand
         # in for cuDNN's.
         kernel = "flash" if name == "a100" else "cudnn"
-        attention = [
-            (str(list(row.values())), _attention(row, kernel), row["latency"])
-            for row in rows(f"attention/vllm/{version}/context_attention_perf.parquet")
-            if row["kv_cache_dtype"] == "bfloat16" and not row.get("window_size")
-            if row["head_dim"] <= 128 <= row["isl"]
-            and row["isl"] * row["batch_size"] * row["num_heads"] >= 1 << 16
-            and "triton" not in row["kernel_source"]
-        ]
-        yield from _runs("single attention kernels", source, device, attention)
+        for stage in ("context", "generation"):
+            attention = [
+                (str(list(row.values())), _attention(row, kernel), row["latency"])
+                for row in rows(f"attention/vllm/{version}/{stage}_attention_perf.parquet")
+                if row["kv_cache_dtype"] == "bfloat16" and not row.get("window_size")
+                if row["head_dim"] <= 128 and "triton" not in row["kernel_source"]
+                # Smaller calls mostly time vLLM's own work on its cache.
+                if (length := row["isl"] + row["step"]) >= 1024
+                and length * row["batch_size"] * row["num_key_value_heads"] >= 1 << 17
+                and (stage == "context" or row["batch_size"] * row["num_key_value_heads"] >= 256)
+                and row["num_heads"] <= 8 * row["num_key_value_heads"]
+            ]
+            yield from _runs("single attention kernels", source, device, attention)
         collectives = [
             (f"{kind} {nbytes} {ranks}", _collective(kind, nbytes, ranks), row["latency"])
             for row in rows("comm/nccl/*/nccl_perf.parquet")
@@ -104,6 +108,20 @@ def aiconfigurator(location, cache):
             if row["nccl_dtype"] == "half"
         ]
         yield from _runs("collectives within a node", source, device, collectives)
+
+
+def transformer_sizing(location, cache):
+    """These sweeps go through every size near a vocabulary's and a width's, aligned or not."""
+    timed = []
+    for path in sorted((location / "TransformerSizing/results").glob("vocab_[vh]_sweep.out")):
+        for *sizes, seconds in re.findall(
+            r"time for (\d+)x(\d+)x(\d+), b=1: (\S+)", path.read_text()
+        ):
+            rows, depth, columns = map(int, sizes)
+            product = _product(1, rows, columns, depth, "float16")
+            timed.append((str(sizes), product, 1e3 * float(seconds)))
+    source = "TransformerSizing's times of products"
+    return _runs("single products of unaligned sizes, A100", source, Device("a100"), timed)
 
 
 def _csv(path):
@@ -122,7 +140,8 @@ def vidur(location, cache):
                 time = row["time_stats.mlp_down_proj.median"]
                 products.append((f"{tokens} {width} {hidden}", product, time))
                 addition = _elementwise(Kernel.POINTWISE, 3, (tokens, width), "float16")
-                sums.append((f"{tokens} {width}", addition, row["time_stats.add.median"]))
+                if not 1 << 18 < tokens * width < 1 << 25:  # Sizes between stay in the cache.
+                    sums.append((f"{tokens} {width}", addition, row["time_stats.add.median"]))
         source = "Vidur's times of kernels"
         yield from _runs("single products", source, Device(name), products)
         yield from _runs("single kernels without products", source, Device(name), sums)

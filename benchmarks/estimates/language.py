@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
-from benchmarks.estimates.runs import Run, markdown_rows
+from benchmarks.estimates.runs import Run, lot, markdown_rows
 from pytest_flops import Device, count, fake_mesh, spec
 from pytest_flops.model.trace import BackwardEnd, OpCall
 
@@ -196,6 +196,8 @@ def llm_foundry(location, cache):
     for row in markdown_rows(text):
         if row[0] not in MPT or "fp8" in row[14]:  # The float8 runs need Transformer Engine.
             continue
+        if "a100" in row[3] and lot("".join(row)) % 2:  # Half of the A100's many runs are drawn.
+            continue
         size, device = row[0], Device(devices[row[3]])
         length, ranks, batch, microbatches = (int(row[column]) for column in (1, 2, 7, 8))
         setting = (
@@ -255,5 +257,5 @@ def llamas(location, cache):
                 device,
                 seconds,
                 parts,
-                weight=5,
+                weight=2,
             )

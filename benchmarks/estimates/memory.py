@@ -3,6 +3,7 @@
 from benchmarks.estimates import images, language
 from pytest_flops import Device
 from pytest_flops.meters.allocator import add_reserved_bytes
+from pytest_flops.model.peak import MemoryKind
 from pytest_flops.model.trace import Trace
 from pytest_flops.model.tree import Tree
 
@@ -10,10 +11,12 @@ from pytest_flops.model.tree import Tree
 _BATCHES = (512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 
 
-def _replayed(step, device):
+def _replayed(step, device, kept=0):
     tree = Tree(step.framework, device=device)
     tree.root.whole["peak_bytes"] = step.peak_bytes
-    add_reserved_bytes(Trace(tree, step.events, step.given), device)
+    trace = Trace(tree, step.events, list(step.given))
+    trace.existing(kept, MemoryKind.GRADIENTS)
+    add_reserved_bytes(trace, device)
     return tree
 
 
@@ -39,8 +42,9 @@ def scores(location, cache):
                 f"{arguments}: {reserved:.1f} GiB reserved, {reserved / published - 1:+.1%} from "
                 f"torchtitan's {published}; the peak is {step.peak_bytes / 2**30:.1f}"
             )
+    # In PyTorch 1.12, which made the table, `zero_grad` kept the gradients between steps.
     verdicts = {
-        name: [_replayed(step, Device("rtx3090")).fits for step in steps]
+        name: [_replayed(step, Device("rtx3090"), 4 * step.params).fits for step in steps]
         for name, steps in batches(location, cache)
     }
     too_small = [name for name, (fits, _) in verdicts.items() if not fits]

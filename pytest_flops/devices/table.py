@@ -49,12 +49,12 @@ def _rates(half: float, **teraflops: float) -> dict[str, int]:
 
 
 def _driver(hidden: float) -> int:
-    """Add the half GiB of a CUDA context to the GiB that the driver hides from a process.
+    """Add what CUDA's context and libraries take to the GiB that the driver hides from a process.
 
-    Both figures are read off PyTorch's out-of-memory errors in public bug reports, which give the
-    "total capacity" and the memory that the process uses outside PyTorch.
+    The hidden part is read off the "total capacity" in PyTorch's out-of-memory errors. The rest,
+    which includes cuDNN's workspace, was fitted to the batches in timm's training table.
     """
-    return round((hidden + 0.5) * _GIB)
+    return round((hidden + 1.5) * _GIB)
 
 
 # The rates of products are NVIDIA's, without sparsity and with float32 accumulation. For the data

@@ -77,8 +77,8 @@ def test_a_small_block_can_pin_a_large_segment(monkeypatch):
 
 
 def test_the_driver_keeps_its_share():
-    assert counted(78 * GIB).fits
-    assert not counted(79 * GIB).fits
+    assert counted(77 * GIB).fits
+    assert not counted(78 * GIB).fits
 
 
 def test_jax_is_told_when_it_needs_more_than_its_default_share():

@@ -24,7 +24,8 @@ def terms_of(
     if operation.transfer_bytes:
         seconds = operation.transfer_bytes / device.host_link
         return [Term("host_link", seconds, "communication", True)]
-    if not (operation.launches or operation.moved_bytes or any(operation.work)):
+    is_empty = not (operation.launches or operation.moved_bytes or any(operation.work))
+    if is_empty or operation.kernel is Kernel.NONE:
         return []
     is_backward |= operation.name.endswith("_backward")  # A step need not say that it is one.
     terms = [Term("kernel", operation.launches * _MICROSECOND, "launches", True)]
@@ -40,7 +41,7 @@ def terms_of(
         if not is_compiled and isinstance(nbytes := operation.details.get("bias_bytes"), int):
             terms.append(extra_pass("convolution.bias", nbytes / (1 + is_backward), device))
     elif operation.kernel is Kernel.PRODUCT:
-        terms += products.product(operation, device)
+        terms += products.product(operation, device, is_compiled)
     else:
         _, peak = products.peak_of(operation, device)
         terms.append(Term("other.products", products.flops_of(operation) / peak, "arithmetic"))
@@ -61,6 +62,8 @@ def _without_products(operation: Operation, device: Device, is_compiled: bool) -
         family = str(details.get("family") or _FAMILIES.get(kernel, kernel))
     specs = (*operation.operands, *operation.results)
     values = 8 * nbytes / dtype_bits(specs[0].dtype if specs else "float32")
+    if kernel is Kernel.SCATTER:  # Only the updates are costly, and the rest is copied or zeroed.
+        values = min(values, sum(spec.size for spec in specs if spec.shape != specs[-1].shape))
     instructions = (values + (operation.device_work or operation.work).other) / 64
     if family in ("batch_norm.training.first", "batch_norm.backward.first"):
         # One multiprocessor takes a whole channel, so a few channels leave the others idle.
@@ -120,6 +123,8 @@ def _collective(collective: Collective, device: Device) -> Iterator[Term]:
     yield Term(
         "network" if between > within else "link", max(between, within), "communication", True
     )
+    # A transfer reaches its full rate only slowly with its size.
+    yield Term("link.ramp", math.sqrt(within * 10 * _MICROSECOND), "communication", True)
     yield Term("link.latency", 10 * _MICROSECOND, "communication", True)
     # The data passes through each rank in turn, except in a tree or a direct exchange.
     hops = 1 if kind in ("permute", "all_to_all") else rounds * (neighbours - 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,7 +39,7 @@ def flops_of(operation: Operation) -> int:
     return (operation.device_work or operation.work).matmul
 
 
-def product(operation: Operation, device: Device) -> Iterator[Term]:
+def product(operation: Operation, device: Device, is_compiled: bool) -> Iterator[Term]:
     flops = flops_of(operation)
     precision, peak = peak_of(operation, device)
     yield Term(f"product.{precision}", flops / peak, "arithmetic")
@@ -55,10 +56,17 @@ def product(operation: Operation, device: Device) -> Iterator[Term]:
     # The last tiles keep only a few multiprocessors busy, for about the time that one tile takes.
     tile = 2 * min(rows, 64) * min(columns, 64) * min(depth, _SPLIT_DEPTH)
     yield Term("product.tail", tile * device.multiprocessors / peak, "launches", True)
-    if precision != "float32" and min(rows, columns) > 1 and _is_unaligned(operation, factors):
-        seconds = flops / (1024 * cycles(device))
+    bits = _alignment(operation, factors)
+    if precision == "float32" or min(rows, columns) == 1 or bits == _ALIGNMENT:
+        return
+    if is_compiled:  # Inductor and XLA copy the arrays into padded ones.
+        yield extra_pass("product.padding", operation.moved_bytes, device, "alignment")
+    else:
+        # The narrower the loads are, the more instructions they take.
+        seconds = (1 + waste) * flops * (16 / max(bits, 16)) ** 1.5 / (1024 * cycles(device))
         yield Term("product.unaligned", seconds, "arithmetic", cause="alignment")
-        yield traffic("product.unaligned.traffic", operation.moved_bytes, device, "alignment")
+        narrow = operation.moved_bytes * 16 / max(bits, 16)
+        yield traffic("product.unaligned.traffic", narrow, device, "alignment")
 
 
 def _factors(operation: Operation) -> tuple[tuple[int, int], int, int, int] | None:
@@ -78,6 +86,8 @@ def _factors(operation: Operation) -> tuple[tuple[int, int], int, int, int] | No
         if all(size and multiplications % size == 0 for size in arrays):
             rows, columns, depth = (multiplications // size for size in arrays)
             if multiplications % (rows * columns * depth) == 0:
+                if operation.results[0].shape[-1:] == (rows,):
+                    rows, columns = columns, rows
                 return (left, right), rows, columns, depth
     return None
 
@@ -92,18 +102,17 @@ def _padding(rows: int, columns: int, depth: int, device: Device) -> float:
     tile = device.tile
     if device.platform == "tpu":
         # One factor is held in the square matrix unit, and the other streams through it.
-        held, streamed = sorted((rows, columns), key=lambda size: _rounded_up(size, tile))
-        return _rounded_up(held, tile) * _rounded_up(streamed, 8) * _rounded_up(depth, tile)
+        return _rounded_up(rows, 8) * _rounded_up(columns, tile) * _rounded_up(depth, tile)
     across = (_rounded_up(size, tile if size > tile else tile // 2) for size in (rows, columns))
     return next(across) * next(across) * _rounded_up(depth, _DEPTH_STEP)
 
 
-def _is_unaligned(operation: Operation, factors: tuple[int, int]) -> bool:
+def _alignment(operation: Operation, factors: tuple[int, int]) -> int:
+    """Return the most bits that a kernel can load at once from the rows of all three matrices."""
     specs, strides = (*operation.operands, *operation.results), operation.strides
-    return any(
-        _row_bits(specs[index], strides[index] if strides else ()) % _ALIGNMENT
-        for index in (*factors, len(operation.operands))
-    )
+    places = (*factors, len(operation.operands))
+    rows = (_row_bits(specs[index], strides[index] if strides else ()) for index in places)
+    return math.gcd(_ALIGNMENT, *rows)
 
 
 def _row_bits(spec: Spec, strides: tuple[int, ...]) -> int:

@@ -128,6 +128,10 @@ class Schedule:
             self._ready[block] = done
         if not call.lane:
             self._wait_for(done)
+        elif call.operation.collective:
+            # A collective's own kernel takes some multiprocessors away from those beside it.
+            taken = round(nanoseconds * self._calibration.factor("overlap"))
+            self._wait_for(_Ready(self.now + taken, call))
 
     def _inputs(self, call: OpCall) -> _Ready:
         ready = self._ready
