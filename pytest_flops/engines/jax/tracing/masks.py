@@ -71,7 +71,10 @@ class Masks:
         def intercept(module: str, name: str, reader: Reader) -> None:
             function = getattr(sys.modules[module], name)
             around = functools.partial(self._on_attention, inspect.signature(function), reader)
-            patches.intercept(function, patches.guarded(around))
+            if name.startswith("_"):  # Only its own module calls it, so no others need searching.
+                patches.wrap(sys.modules[module], name, patches.guarded(around))
+            else:
+                patches.intercept(function, patches.guarded(around))
 
         for module, name, reader in FUNCTIONS:
             patches.when_imported(module, functools.partial(intercept, module, name, reader))
