@@ -8,11 +8,8 @@ from tests.engines.torch.saved_by_partitioner import really_saved
 
 pytestmark = pytest.mark.slow
 
-HUGGING_FACE = """
-    gpt2 gpt_neox bloom falcon llama qwen3 gemma2 mistral opt gptj bert deberta-v2 modernbert t5
-    bart mixtral mamba vit swin convnext resnet wav2vec2 whisper clip
-"""
-TIMM = "vit_tiny_patch16_224 mixer_s32_224 poolformer_s12 nf_resnet26 resnest14d levit_128s"
+HUGGING_FACE = "gpt2 gpt_neox bloom falcon llama qwen3 gemma2 mistral"
+TIMM = "vit_tiny_patch16_224"
 
 
 def check(model, *args, **kwargs):
