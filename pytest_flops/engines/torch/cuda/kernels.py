@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pytest_flops.engines.torch.cuda import compat
+from pytest_flops.engines.torch.intercept.kernels import is_tracing
 from pytest_flops.engines.torch.intercept.wiring import Wiring
 from pytest_flops.engines.torch.rules.registry import is_plain
 
@@ -43,6 +44,9 @@ def _dropout(original: _Function, source: torch.Tensor, p: float, train: bool) -
     __tracebackhide__ = True
     if train and 0 < p < 1 and is_plain(source) and source.is_floating_point() and source.numel():
         return torch.native_dropout(source, p, train)[0]
+    if is_tracing() and not (train and p):
+        # The compiler's own dropout makes this copy, which changes what its partitioner saves.
+        return source.clone()
     return original(source, p, train)
 
 
