@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from pytest_flops.common.checks import is_count, unusable
 from pytest_flops.common.errors import reject_unknown
@@ -25,7 +26,9 @@ class Device(Hardware):
     def __init__(self, name: str, **changes: int | str) -> None:
         reject_unknown([name], TABLE, "a known device")
         reject_unknown(changes, _CHANGEABLE, "a figure of a Device that can be changed")
-        figures = {figure: _parsed(figure, value) for figure, value in changes.items()}
+        figures: dict[str, Any] = {
+            figure: _parsed(figure, value) for figure, value in changes.items()
+        }
         super().__init__(**vars(TABLE[name]) | figures)
 
     @property
@@ -50,5 +53,5 @@ def _parsed(figure: str, value: object) -> int:
     match = _AMOUNT.fullmatch(value) if isinstance(value, str) and figure != "node_size" else None
     if match is None or bool(match[5]) != (expected is _RATE) or not float(match[1]):
         raise unusable(figure, value, expected)
-    unit = (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1)
+    unit: int = (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1)
     return round(float(match[1]) * unit / (8 if match[4] == "b" else 1))
