@@ -141,7 +141,7 @@ def document(tree: Tree, compared: str = "") -> Document:
     }
     return {
         "framework": tree.framework,
-        "device": tree.device and tree.device.name,
+        "device": None if tree.device is None else tree.device.name,
         "estimate": estimate(tree, compared),
         "fits": tree.fits,
         "unmeasured_share": tree.unmeasured_share if tree.is_known("seconds") else None,

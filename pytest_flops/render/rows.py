@@ -38,7 +38,7 @@ def folded_rows(
     equal = defaultdict(list)
     for path, module in modules.items():
         equal[module["class"], cells(module)].append(path)
-    row_of = {}
+    row_of: dict[str, Row] = {}
     for members in equal.values():
         for label, paths in folded(members):
             text = printable(module_label(label if len(paths) > 1 else paths[0]))

@@ -28,7 +28,8 @@ from pytest_flops.model.peak import MemoryKind
 # The operators of these namespaces only allocate, copy and call the operators of `c10d`.
 _MADE_OF_OTHERS = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp")
 _WITHOUT_DATA = ("c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
-# In these collectives, one rank may know the values that it sends while another has only an empty buffer.
+# In these collectives, one rank may know the values that it sends while another has only an empty
+# buffer.
 _ONE_SIDED = ("broadcast", "permute")
 
 

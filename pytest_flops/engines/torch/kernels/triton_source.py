@@ -42,7 +42,7 @@ def _destinations(call: ast.Call) -> list[ast.expr]:
 
 
 def _names(node: ast.AST) -> Iterator[str]:
-    """Yields the names in an expression, except those that only say where a value is loaded from."""
+    """Yield the names in an expression, except those that say where a value is loaded from."""
     if isinstance(node, ast.Name):
         yield node.id
     elif not (isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _READS):
