@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 from pytest_flops.model.operation import Operation, Phase, Work
 from pytest_flops.model.quantities import flops_name
@@ -18,6 +19,9 @@ _FIGURES_OF_PHASE = {
     Phase.BACKWARD: ("backward", "total"),
     Phase.RECOMPUTE: ("backward", "recompute", "total"),
 }
+# PyTorch's counts share their operations, so each is read only once for as long as it lives.
+_known_readings: WeakKeyDictionary[Operation, dict[tuple[Phase, bool], list[tuple[str, int]]]]
+_known_readings = WeakKeyDictionary()
 
 
 def add_sums(trace: Trace) -> None:
@@ -29,7 +33,13 @@ def add_sums(trace: Trace) -> None:
             else:
                 key, records = (event.operation, event.phase), event.owner.records
                 records[key] = records.get(key, 0) + event.repeats
-    read = functools.cache(functools.partial(readings, has_device=trace.tree.device is not None))
+    has_device = trace.tree.device is not None
+
+    def read(operation: Operation, phase: Phase) -> list[tuple[str, int]]:
+        known = _known_readings.setdefault(operation, {})
+        if (phase, has_device) not in known:
+            known[phase, has_device] = readings(operation, phase, has_device)
+        return known[phase, has_device]
 
     @functools.cache  # Equal layers have equal records, which are then read only once.
     def figures_of(*records: tuple[tuple[Operation, Phase], int]) -> dict[str, int]:

@@ -73,7 +73,7 @@ class AttentionKernel(NamedTuple):
     share: float = 1.0
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Operation:
     """What an operator does at one signature. Calls with that signature can share one object."""
 

@@ -161,8 +161,11 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         """Keep older versions from adding that guard, which costs more than our own handler."""
 
 
-modes_paused: Callable[[], contextlib.AbstractContextManager[object]]
-modes_paused = _python_dispatch._disable_current_modes
+def modes_paused() -> contextlib.AbstractContextManager[object]:
+    """Take the dispatch modes off for a block. PyTorch's way is slow even if there are none."""
+    pause: Callable[[], contextlib.AbstractContextManager[object]]
+    pause = _python_dispatch._disable_current_modes
+    return pause() if _C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 def wraps_tensors(types: Sequence[Any], ours: type) -> bool:
@@ -369,11 +372,11 @@ def gradient_node(tensor: torch.Tensor) -> AutogradNode | None:
         _C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
         _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):
-        made: torch.Tensor = _Probe.apply(tensor)  # type: ignore[no-untyped-call]
+        made: torch.Tensor = _Edge.apply(tensor)  # type: ignore[no-untyped-call]
     return made.grad_fn and made.grad_fn.next_functions[0][0]
 
 
-class _Probe(torch.autograd.Function):
+class _Edge(torch.autograd.Function):
     """Makes a node whose only edge leads to its operand."""
 
     @staticmethod

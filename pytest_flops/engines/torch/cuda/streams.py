@@ -11,7 +11,7 @@ import torch
 from pytest_flops.engines.torch.cuda import gpu
 
 
-class _StandIn:
+class _Finished:
     """Has always finished its work, although waiting for it still counts as a host sync."""
 
     device = gpu.CUDA
@@ -36,16 +36,16 @@ class _StandIn:
         """The trace has each call's operands, and so knows what has to wait for what."""
 
 
-class Event(_StandIn):
-    record = wait = _StandIn._ignore
+class Event(_Finished):
+    record = wait = _Finished._ignore
 
     def elapsed_time(self, end: object) -> float:
         return 0.0
 
 
-class Stream(_StandIn):
+class Stream(_Finished):
     cuda_stream = device_index = priority = 0
-    wait_stream = wait_event = _StandIn._ignore
+    wait_stream = wait_event = _Finished._ignore
 
     def __init__(self) -> None:
         self._outer: list[Stream] = []
@@ -65,7 +65,7 @@ class Stream(_StandIn):
         return event or Event()
 
 
-STAND_INS: dict[type, type[_StandIn]] = {torch.cuda.Stream: Stream, torch.cuda.Event: Event}
+STAND_INS: dict[type, type[_Finished]] = {torch.cuda.Stream: Stream, torch.cuda.Event: Event}
 DEFAULT = Stream()
 _current = contextvars.ContextVar("stream", default=DEFAULT)
 

@@ -219,11 +219,6 @@ _OWN_KERNELS: dict[str, Callable[[Call], Any]] = {
 }
 
 
-def largest_bytes(result: Any) -> int:
-    sizes = (t.numel() * t.element_size() for t in nest.leaves(result, torch.Tensor))
-    return max(sizes, default=0)
-
-
 def size_bound(items: Any) -> int:
     """Return a cheap upper bound on the elements of an operator's result, from its arguments."""
     bound = 1
