@@ -5,6 +5,11 @@ NEWEST_PYTHON ?= python3.13
 JOBS ?= 2
 # DEMO_ENV=test saves an install where `make test` has run.
 DEMO_ENV ?= demo
+# These slow files would take `make test` over ten minutes, so `make matrix` runs them.
+SWEEPS = tests/engines/test_keras.py tests/engines/test_parity.py \
+	tests/engines/torch/distributed/test_compiled_blocks.py \
+	tests/engines/torch/distributed/test_gloo.py tests/engines/torch/test_extensions.py \
+	tests/engines/torch/test_zoo_hugging_face.py tests/plugin/test_regressions.py
 
 .PHONY: demo test matrix install-check zoo bench estimates clean
 
@@ -16,10 +21,11 @@ test: .venvs/test/ready
 	.venvs/test/bin/ruff format --check .
 	.venvs/test/bin/mypy
 	.venvs/test/bin/lint-imports
-	.venvs/test/bin/python -m pytest -q -n $(JOBS)
+	.venvs/test/bin/python -m pytest -q -n $(JOBS) $(addprefix --ignore=,$(SWEEPS))
 	cd example_project && ../.venvs/test/bin/python -m pytest -q -p no:asyncio
 
-matrix: .venvs/no-framework/ready .venvs/oldest/ready .venvs/newest/ready
+matrix: .venvs/test/ready .venvs/no-framework/ready .venvs/oldest/ready .venvs/newest/ready
+	.venvs/test/bin/python -m pytest -q -n $(JOBS) $(SWEEPS)
 	.venvs/no-framework/bin/python -m pytest -q -n $(JOBS)
 	.venvs/oldest/bin/python -m pytest -q -n $(JOBS) tests/engines
 	.venvs/newest/bin/python -m pytest -q -n $(JOBS) tests/engines
