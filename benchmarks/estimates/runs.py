@@ -70,14 +70,19 @@ class Cache:
 
 
 def _counted(function, arguments):
-    with mock.patch.object(measure, "add_seconds") as add_seconds, warnings.catch_warnings():
+    traces = []
+
+    def keep(trace, device):
+        traces.append(dataclasses.replace(trace, events=list(trace.events)))
+
+    with mock.patch.object(measure, "add_seconds", keep), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         report = function(*arguments)
     if report is None:
         return None
     if report._tree.notes:  # The count is not that of the program, as when compiling failed.
         raise RuntimeError(report._tree.notes[0])
-    trace, blocks = add_seconds.call_args.args[0], {}
+    trace, blocks = traces[-1], {}
 
     def bare(block):
         if block not in blocks:

@@ -12,6 +12,7 @@ import torch
 from pytest_flops.common.errors import FlopsError
 from pytest_flops.common.text import first_few
 from pytest_flops.engines.shared import patching
+from pytest_flops.engines.shared.interrupts import interruptible
 from pytest_flops.engines.torch import activity, callers, compiled
 from pytest_flops.engines.torch.abstract.values import NeedsValues, Read
 from pytest_flops.engines.torch.abstract.weightless import HasNoValues
@@ -41,6 +42,16 @@ def count(
     __tracebackhide__ = True
     limits = None if options.execute == "always" else USUAL
     settings = Settings(options, device_of(model), limits, options.execute == "sample")
+    # The collector stays off until the trace is dropped. It would otherwise move the trace's many
+    # objects to its oldest generation, and soon go through the whole process for their sake.
+    with patching.exclusive(), patching.collector_paused(), interruptible():
+        return _measured_run(model, args, kwargs, settings)
+
+
+def _measured_run(
+    model: object, args: tuple[object, ...], kwargs: dict[str, object], settings: Settings
+) -> Tree:
+    __tracebackhide__ = True
     run = _complete_run(model, args, kwargs, settings)
     if run.context.meters.recorder.met_compiled_code:
         settings = dataclasses.replace(run.context.settings, compiles=True)

@@ -130,4 +130,7 @@ class Run:
 
     def close(self) -> Tree:
         self.context.meters.storages.real.close()
-        return measure(self.trace)
+        tree = measure(self.trace)
+        # The parts of a run refer to each other, so only the slower collector would free these.
+        self.trace.events.clear()
+        return tree
