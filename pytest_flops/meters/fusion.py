@@ -31,7 +31,9 @@ class CompiledGraph:
     # This tells whether an elementwise call is redone in each of several readers. It is given the
     # call's operation, and the numbers of blocks and of calls that computing the result takes.
     is_redone: Callable[[Operation, int, int], bool]
-    merges_kernels: bool = True  # Without this, the second step of fusion is left out.
+    # A reduction of columns goes through its operand in another order than a pointwise kernel
+    # does. XLA merges the two all the same, and Inductor does not.
+    merges_columns: bool = False
     redoes_stored: bool = False  # A result that must be stored is still redone in fusable readers.
 
 
@@ -96,7 +98,7 @@ class _Fusion:
         kernel = self._with_inlined_operands(position, call)
         if call.operation.kernel in _ELEMENTWISE and self._inline(kernel, call):
             return
-        if _graph_of(call).merges_kernels and call.operation.kernel is not Kernel.SCATTER:
+        if call.operation.kernel is not Kernel.SCATTER:
             self._merge_neighbours(kernel)
         self._close_writers([block for block in kernel.reads if block not in kernel.writes])
         self._kernels[kernel] = None
@@ -163,9 +165,12 @@ class _Fusion:
                 kernel.position, kernel.is_closed = position, kernel.is_closed or other.is_closed
                 kernel.writes |= other.writes
                 self._writer.update(dict.fromkeys(other.writes, kernel))
-                kernel.sizes = kernel.sizes | other.sizes
+                # A reduction decides the kernel's loops, so it also decides what else may join.
                 if kernel.reduction is None and other.reduction is not None:
                     kernel.reduction, kernel.root = other.reduction, other.root
+                    kernel.sizes = other.sizes
+                elif kernel.reduction is None:
+                    kernel.sizes = kernel.sizes | other.sizes
 
     def _could_run_with(self, kernel: _Kernel, earlier: _Kernel) -> bool:
         """Return whether all that a kernel reads exists by the time that an earlier one runs."""
@@ -280,7 +285,9 @@ def _share_loop(first: _Kernel, second: _Kernel) -> bool:
     if first.reduction is not None and second.reduction is not None:
         return first.reduction == second.reduction
     if second.reduction is not None:
-        return second.reduction[0] in first.sizes
+        size, kept = second.reduction
+        is_in_order = size in second.sizes or not kept
+        return size in first.sizes and (is_in_order or _graph_of(second.root).merges_columns)
     return not first.sizes.isdisjoint(second.sizes)
 
 
@@ -302,7 +309,8 @@ def _loop_of(
         return read, written, sizes, None
     source, kept = operation.operands[0], tuple(n for n in results[0].shape if n != 1)
     # Only a kernel that has reduced whole rows can go over them again, as a norm does.
-    if kept and tuple(n for n in source.shape if n != 1)[: len(kept)] == kept:
+    is_prefix = tuple(n for n in source.shape if n != 1)[: len(kept)] == kept
+    if kept and is_prefix and not operation.details.get("reduces_outer_dim"):
         sizes.add(source.size)
     return read, written, sizes, (source.size, kept)
 

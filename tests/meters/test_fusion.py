@@ -96,11 +96,25 @@ def test_a_norm_is_one_kernel_only_if_it_reduces_rows(kept, expected):
     assert traffic(program.fused(program.call(x, total))) == expected
 
 
+@pytest.mark.parametrize(
+    ("kept", "merges_columns", "expected"),
+    [
+        (ROWS, False, [3 * WHOLE]),
+        (COLUMNS, False, [2 * WHOLE, WHOLE + COLUMN, 2 * WHOLE + COLUMN]),
+        (COLUMNS, True, [2 * WHOLE + COLUMN] * 2),
+    ],
+)
+def test_a_reduction_may_join_the_kernel_that_stores_its_operand(kept, merges_columns, expected):
+    program = Program(merges_columns=merges_columns)
+    stored = program.call(program.given())
+    total = program.call(stored, kernel=Kernel.REDUCTION, shape=kept)
+    assert traffic(program.fused(stored, program.call(stored, total))) == expected
+
+
 def test_kernels_that_read_the_same_block_read_it_once():
-    for merges, expected in ((True, [3 * WHOLE]), (False, [2 * WHOLE] * 2)):
-        program = Program(merges_kernels=merges)
-        x = program.given()
-        assert traffic(program.fused(program.call(x), program.call(x))) == expected
+    program = Program()
+    x = program.given()
+    assert traffic(program.fused(program.call(x), program.call(x))) == [3 * WHOLE]
 
 
 @pytest.mark.parametrize(("is_redone", "expected"), [(True, [2, 2, 3]), (False, [3, 2, 3])])
@@ -129,7 +143,7 @@ def test_an_update_in_place_reads_and_writes_its_block_once():
 @pytest.mark.parametrize("seed", range(200))
 def test_any_program_keeps_its_work_and_uses_only_blocks_that_are_alive(seed):
     choose = random.Random(seed)
-    program = Program(seed % 2 == 0, merges_kernels=seed % 5 > 0, redoes_stored=seed % 3 == 0)
+    program = Program(seed % 2 == 0, merges_columns=seed % 5 > 0, redoes_stored=seed % 3 == 0)
     blocks = [program.given(), program.given()]
     kinds = [(Kernel.POINTWISE, SHAPE)] * 4 + [(Kernel.PRODUCT, SHAPE)]
     kinds += [(Kernel.REDUCTION, ROWS), (Kernel.REDUCTION, COLUMNS)]

@@ -189,6 +189,15 @@ def test_autocast_around_compiled_blocks():
     assert figure(mixed, "compiled_graphs") == 2
 
 
+@pytest.mark.parametrize(("dim", "passes"), [(0, 3), (1, 2)])
+def test_a_square_matrix_is_read_twice_only_if_its_columns_are_reduced(dim, passes):
+    x = spec(512, 512)
+    centred = torch.compile(lambda x: x - x.sum(dim, keepdim=True))
+    report = on_gpu.using(backward=False, framework="torch")(centred, x)
+    assert report.launches == passes - 1
+    assert report.moved_bytes == pytest.approx(passes * x.nbytes, rel=0.01)
+
+
 def test_a_cache_is_updated_in_place():
     class Cached(nn.Module):
         def __init__(self):

@@ -113,7 +113,7 @@ class Writer:
 
     def _start_graph(self) -> None:
         if self._is_compiled:
-            self._graph = CompiledGraph(_is_redone, redoes_stored=True)
+            self._graph = CompiledGraph(_is_redone, merges_columns=True, redoes_stored=True)
 
     # Passes
 

@@ -92,6 +92,8 @@ def launch_of(
     if name.startswith(("_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd")):
         return _for_each(call)
     kernel, family = (Kernel.POINTWISE, "") if operator.is_pointwise else _class_of(name)
+    if kernel is Kernel.REDUCTION and _reduces_outer_dim(operands[0].shape, call["dim"]):
+        return Launch(kernel, 1, {"reduces_outer_dim": True})
     if not family:
         return Launch(kernel)
     source, is_backward = operands[0], "backward" in name
@@ -129,6 +131,16 @@ def launch_of_product(name: str, operands: Sequence[torch.Tensor]) -> Launch:
 def _class_of(name: str) -> tuple[Kernel, str]:
     matches = ((kernel, family) for names, kernel, family in _CLASSES if names.fullmatch(name))
     return next(matches, (Kernel.OTHER, ""))
+
+
+def _reduces_outer_dim(shape: Sequence[int], dim: int | Sequence[int] | None) -> bool:
+    """Return whether a reduced dim comes before one that is kept, as in a batch norm.
+
+    The result's shape cannot tell that where two dims are equally long.
+    """
+    dims = {one % max(len(shape), 1) for one in ([dim] if isinstance(dim, int) else dim or ())}
+    is_reduced = [index in dims for index, size in enumerate(shape) if size > 1]
+    return is_reduced != sorted(is_reduced)
 
 
 def _convolution(call: Call) -> Launch:
