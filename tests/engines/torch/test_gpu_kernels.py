@@ -247,6 +247,20 @@ def test_autocast_reaches_the_parts_of_cross_entropy():
     assert report.activation_bytes == (2 + 4) * N + 8 * 64 + 4  # The last are targets and a weight.
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("execute", ["auto", "always"])
+def test_autocast_runs_a_recurrent_layer_in_float16(layer, execute):
+    def call(model, x):
+        with torch.autocast("cuda", BF16):
+            return model(x)[0]
+
+    model, counter = layer(32, 32, 2), on("a100", execute=execute, input_grads=True)
+    report = counter(call, model, spec(8, 4, 32))
+    in_half = counter(model.half(), spec(8, 4, 32, dtype="float16"))
+    assert report.outputs[0].dtype == "float16"
+    assert report.matmul_by_dtype == {"float16": in_half.matmul.total}
+
+
 def test_compiled_code_gets_the_same_autocast():
     def call(x):
         with torch.autocast("cuda", BF16):

@@ -16,6 +16,7 @@ from pytest_flops.common import nest
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch import compat as torch_compat
 from pytest_flops.engines.torch.cuda import compat, gpu
+from pytest_flops.engines.torch.rules.whole_calls import RECURRENT
 
 _Function = Callable[..., object]
 
@@ -48,6 +49,7 @@ class Autocast:
         if self._on_cpu is None:
             self._on_cpu = compat.cpu_autocast_kernels()
             kernels = {op: functools.partial(self._call, op) for op in compat.autocast_operators()}
+            kernels |= {op: functools.partial(_call_recurrent, op) for op in RECURRENT}
             compat.register_kernels(self._patches, kernels, "AutocastCPU")
 
     def _on_init(
@@ -96,6 +98,22 @@ class Autocast:
             with torch.enable_grad():  # The copy may be used again where gradients are on.
                 self._casts[id(tensor)] = tensor, tensor.to(dtype)
         return self._casts[id(tensor)][1]
+
+
+def _call_recurrent(op: Any, keys: object, /, *args: object, **kwargs: object) -> object:
+    """Run a recurrent layer in float16, whatever autocast's dtype, as AutocastRNN.cpp does.
+
+    That cast belongs to cuDNN's operator, which a probe cannot reach without a GPU.
+    """
+    __tracebackhide__ = True
+    if gpu.current() is None or not torch.backends.cudnn.enabled:
+        return op.redispatch(compat.below_cpu_autocast(keys), *args, **kwargs)
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.half() if tensor.dtype in (torch.float32, torch.bfloat16) else tensor
+
+    with compat.without_cpu_autocast():
+        return op(*nest.mapped(cast, args, torch.Tensor), **kwargs)
 
 
 class _Reached(Exception):
