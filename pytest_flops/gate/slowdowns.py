@@ -97,7 +97,13 @@ def _attention(difference: Difference, tree: Tree, paths: Collection[str]) -> st
 def _launches(difference: Difference, tree: Tree, paths: Collection[str]) -> str:
     was, now = difference.figures("launches")
     if now <= was:
-        return ""
+        graphs_were, graphs = difference.figures("compiled_graphs")
+        if not 0 < graphs <= graphs_were or difference.grew("host_syncs"):
+            return ""
+        return (
+            f"the same compiled kernels in {named(paths)} now wait for the host to launch them: "
+            "look for lost CUDA graphs, which torch.compile uses with mode='reduce-overhead'"
+        )
     rows = difference.modules_behind("launches")
     where = named([path for row in rows for path in row.paths] or paths)
     return (

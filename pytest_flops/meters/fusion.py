@@ -35,6 +35,7 @@ class CompiledGraph:
     # does. XLA merges the two all the same, and Inductor does not.
     merges_columns: bool = False
     redoes_stored: bool = False  # A result that must be stored is still redone in fusable readers.
+    is_cuda_graph: bool = False  # The host launches all the kernels with one call.
 
 
 @dataclass(slots=True, eq=False)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_flops.devices.calibration import Calibration
+from pytest_flops.meters.fusion import CompiledGraph
 from pytest_flops.meters.timing.terms import Price
 from pytest_flops.model.operation import Kernel, Operation, Phase
 from pytest_flops.model.trace import Block, OpCall
@@ -68,7 +69,8 @@ class Schedule:
                     self._compute_on_host(call)
                 continue
             is_compiled = call.graph is not None
-            self._host += (compiled if is_compiled else eager) * operation.launches * repeats
+            if not (type(call.graph) is CompiledGraph and call.graph.is_cuda_graph):
+                self._host += (compiled if is_compiled else eager) * operation.launches * repeats
             price = self._price(operation, call.phase is Phase.BACKWARD, is_compiled)
             if repeats and (operation.collective or operation.transfer_bytes):
                 self._exchange(call, price.total * repeats)

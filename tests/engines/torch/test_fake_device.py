@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.cuda import is_available
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from pytest_flops import Device, FlopsError, count, fake_device, fake_mesh, spec
 
@@ -37,6 +37,21 @@ def test_the_runtime_describes_the_device():
             assert "4090" in torch.cuda.get_device_name()
         assert "H100" in torch.cuda.get_device_name()
     assert not is_available()
+
+
+def test_a_script_may_check_versions_and_log_its_memory(h100):
+    assert dist.is_nccl_available()
+    assert torch.cuda.nccl.version() >= (2, 10)
+    assert torch.backends.cudnn.version() >= 90000
+    assert "sm_90" in torch.cuda.get_arch_list()
+    assert torch.cuda.memory_stats()["active_bytes.all.peak"] == 0
+    assert torch.cuda.initial_seed() == torch.initial_seed()
+
+
+@pytest.mark.parametrize("name", ["CUDAGraph", "graph_pool_handle", "make_graphed_callables"])
+def test_capturing_a_cuda_graph_is_refused(h100, name):
+    with pytest.raises(FlopsError, match="count the function that it captures"):
+        getattr(torch.cuda, name)()
 
 
 def test_small_tensors_keep_their_values_and_know_their_device(h100):
@@ -146,6 +161,15 @@ def test_a_mesh_is_one_of_gpus(h100):
         layer.to_empty(device="cuda").reset_parameters()
         assert layer.weight.device == CUDA
         assert count(layer, spec(2, WIDE)).weight_bytes == 4 * WIDE**2 // 8
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_the_first_fsdp_counts_a_small_model_and_refuses_a_large_one(h100):
+    with fake_mesh(8):
+        small = FullyShardedDataParallel(nn.Linear(64, 64).cuda(), device_id=0)
+        assert count(small, torch.ones(2, 64)).matmul.forward == 2 * 2 * 64 * 64
+        with pytest.raises(FlopsError, match="needs real weights.* fully_shard"):
+            FullyShardedDataParallel(nn.Linear(WIDE, WIDE).cuda(), device_id=0)
 
 
 def test_context_parallelism_is_counted_in_both_passes(h100):

@@ -90,6 +90,12 @@ def overlap(is_good):
         return on_h100.using(backward=False)(Named(mixer=Reduced(is_good)), half(8192, 8192))
 
 
+def cuda_graphs(is_good):
+    model = Named(layers=nn.Sequential(*(nn.Linear(256, 256, **HALF) for _ in range(16))))
+    compiled = torch.compile(model, mode="reduce-overhead" if is_good else None)
+    return on_h100.using(backward=False)(compiled, half(1, 256))
+
+
 @pytest.mark.parametrize(
     ("counted", "cause"),
     [
@@ -97,6 +103,7 @@ def overlap(is_good):
         (channels_last, "convolutions in stages.{0,2,4} now run outside the channels-last layout"),
         (heads, "the work of attention is split into more and smaller kernels"),
         (window, "attention in attention skips fewer query-key pairs: a sliding window"),
+        (cuda_graphs, "look for lost CUDA graphs"),
         (overlap, "the all_reduce in mixer no longer overlaps with computation"),
     ],
 )

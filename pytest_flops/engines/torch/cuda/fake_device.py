@@ -13,16 +13,19 @@ import torch
 import torch.distributed as dist
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from pytest_flops.common.errors import FlopsError
 from pytest_flops.devices import Device
 from pytest_flops.engines.shared import patching
 from pytest_flops.engines.shared.activity import Activity
 from pytest_flops.engines.shared.patch_table import PatchTable
+from pytest_flops.engines.torch.abstract import blank
 from pytest_flops.engines.torch.cuda import compat, emulation, gpu, idle, translation
 from pytest_flops.engines.torch.distributed import compat as distributed
 from pytest_flops.engines.torch.distributed import mesh
 
 _Function = Callable[..., Any]
 _CUDA_VERSION = "12.8"  # A build for the CPU says that it has this, the first to know every GPU.
+_FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
 
 @contextlib.contextmanager
@@ -56,6 +59,7 @@ def _patch_building(patches: PatchTable) -> None:
     patches.wrap(mesh.DeviceMesh, "__init__", _with_cpu_at(1))
     patches.set(mesh.DeviceMesh, "device_type", _DeviceType(mesh.DeviceMesh))
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _without_device_ids)
+    patches.when_imported(_FSDP1, functools.partial(_patch_first_fsdp, patches))
 
 
 def _restore(original: _Function, storage: Any, location: str) -> object:
@@ -114,3 +118,17 @@ def _without_device_ids(original: _Function, /, *args: object, **kwargs: object)
         args = (*args[:2], *[None] * len(args[2:4]), *args[4:])
         kwargs = {k: v for k, v in kwargs.items() if k not in ("device_ids", "output_device")}
     original(*args, **kwargs)
+
+
+def _patch_first_fsdp(patches: PatchTable) -> None:
+    def on_cpu(original: _Function, wrapper: object, /, module: Any, *args: Any, **kw: Any) -> None:
+        if gpu.current() is not None:
+            if any(weight.is_meta or blank.is_blank(weight) for weight in module.parameters()):
+                raise FlopsError(
+                    "FullyShardedDataParallel needs real weights, and fake_device gives none to a "
+                    "model of this size. Shard it with fully_shard, or count a smaller model."
+                )
+            kw["device_id"] = torch.device("cpu")
+        original(wrapper, module, *args, **kw)
+
+    patches.wrap(sys.modules[_FSDP1].FullyShardedDataParallel, "__init__", on_cpu)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 
+from pytest_flops.common.errors import FlopsError
 from pytest_flops.devices import Device
 from pytest_flops.engines.shared.patching import Patches
 from pytest_flops.engines.torch.cuda import attention_choice, gpu, streams
 
 _Function = Callable[..., object]
 _Answer = Callable[..., object]  # It is given the Gpu, and then the call's arguments.
+
+# Code compares these versions with a least one, so they are recent enough for every GPU.
+_CUDNN_VERSION, _NCCL_VERSION = 91100, (2, 27, 5)
 
 # NVIDIA's CUDA programming guide gives these by compute capability: the threads and the KiB of
 # shared memory of one multiprocessor. The MiB of L2 cache are those of the GPUs in our table.
@@ -75,11 +81,23 @@ def _can_use(kernel: str, emulated: gpu.Gpu, params: Any, debug: bool = False) -
     return attention_choice.refusal(kernel, call, emulated.device.capability) is None
 
 
+def _refuse_graph(*args: object, **kwargs: object) -> None:
+    raise FlopsError(
+        "A CUDA graph that is captured by hand cannot be counted, because replaying it runs no "
+        "operator. Turn the capture off in this test, and count the function that it captures."
+    )
+
+
 _EITHER_API = {
     **_always(True, "is_available"),
     **_always(None, "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats"),
     **_always(0, "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"),
     **_always(streams.DEFAULT, "default_stream"),
+    "memory_stats": _about_gpu(lambda emulated: collections.defaultdict(int)),
+    **dict.fromkeys(
+        ("mem_get_info", "get_memory_info"),
+        _about_gpu(lambda emulated: (emulated.device.memory,) * 2),
+    ),
     "device_count": _about_gpu(lambda emulated: emulated.count),
     "synchronize": _about_gpu(lambda emulated: emulated.synchronize()),
     "current_stream": _about_gpu(lambda emulated: streams.current()),
@@ -89,9 +107,12 @@ _ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
     torch.cuda: {
         **_EITHER_API,
         **_always(True, "is_initialized is_bf16_supported is_tf32_supported"),
+        **_always(True, "can_device_access_peer"),
         **_always(None, "init set_device set_rng_state set_rng_state_all set_sync_debug_mode"),
         **_always(None, "reset_max_memory_allocated set_per_process_memory_fraction"),
-        **_always(0, "current_device"),
+        **_always(None, "reset_max_memory_cached ipc_collect"),
+        **_always(0, "current_device get_sync_debug_mode utilization"),
+        **_always("", "memory_summary"),
         **_always(False, "is_current_stream_capturing"),
         "stream": lambda emulated, stream: streams.selected(stream),
         "get_rng_state": _about_gpu(lambda emulated: torch.get_rng_state()),
@@ -99,8 +120,14 @@ _ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
         "get_device_name": _about_gpu(lambda emulated: emulated.device.kind),
         "get_device_capability": _about_gpu(lambda emulated: emulated.device.capability),
         "get_device_properties": _about_gpu(lambda emulated: _properties(emulated.device)),
-        "mem_get_info": _about_gpu(lambda emulated: (emulated.device.memory,) * 2),
+        "get_arch_list": _about_gpu(lambda _: [f"sm_{major}{minor}" for major, minor in _LIMITS]),
+        "initial_seed": _about_gpu(lambda emulated: torch.initial_seed()),
+        **dict.fromkeys(("graph_pool_handle", "make_graphed_callables"), _refuse_graph),
     },
+    torch.cuda.memory: _always(None, "_record_memory_history _dump_snapshot"),
+    torch.cuda.profiler: _always(None, "start stop"),
+    torch.cuda.nccl: _always(_NCCL_VERSION, "version"),
+    torch.distributed: _always(True, "is_nccl_available"),
     torch.accelerator: {
         **_EITHER_API,
         **_always(torch.device("cuda"), "current_accelerator"),
@@ -114,7 +141,7 @@ _ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
             for kernel in ("flash", "efficient", "cudnn")
         },
     },
-    torch.backends.cudnn: _always(True, "is_available"),
+    torch.backends.cudnn: {**_always(True, "is_available"), **_always(_CUDNN_VERSION, "version")},
 }
 # These do nothing for any caller, since PyTorch's own helpers call them for the user.
 _IGNORED: dict[object, str] = {
@@ -144,6 +171,8 @@ class Runtime:
         for real, stand_in in streams.STAND_INS.items():
             make = functools.partial(self._answer, stand_in.make, real.__new__)
             patches.set(real, "__new__", staticmethod(make))
+        refuse = functools.partial(self._answer, _refuse_graph, torch.cuda.CUDAGraph.__new__)
+        patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(refuse))
         patches.set(torch, "Generator", _AnyGenerator)
 
     def _asked_gpu(self) -> gpu.Gpu | None:

@@ -40,6 +40,12 @@ class Backend:
     def fuses(self) -> bool:
         return self.name not in _UNFUSED_BACKENDS
 
+    def new_run(self) -> CompiledGraph | None:
+        """Return the `graph` of the calls in one run, or None if they are launched eagerly."""
+        if not self.fuses:
+            return None
+        return CompiledGraph(_is_redone, is_cuda_graph=compat.uses_cuda_graphs(self.options))
+
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[object]) -> Function:
         if self.fuses and self.name != "inductor":
             self.wiring.context.meters.tree.remark(
@@ -91,7 +97,7 @@ class _Runner(fx.Interpreter):
         if self._outside.aside:  # A compiled `loss` is not charged, but its memory is fused too.
             self._outside = dataclasses.replace(self._outside, aside=False)
         before, self._running = recorder.graph, (None, False)
-        recorder.graph = CompiledGraph(_is_redone) if self._backend.fuses else None
+        recorder.graph = self._backend.new_run()
         ownership.push(self._outside)
         try:
             # AOTAutograd's graphs have only operators, which the emulated GPU need not translate.

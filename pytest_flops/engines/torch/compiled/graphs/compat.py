@@ -64,6 +64,12 @@ def ahead_of_time(
     return compiled
 
 
+def uses_cuda_graphs(inductor_options: Mapping[str, object]) -> bool:
+    """The modes "reduce-overhead" and "max-autotune" set this option."""
+    default = _module("_inductor.config").triton.cudagraphs
+    return bool(inductor_options.get("triton.cudagraphs", default))
+
+
 def restore_in_place_updates(graph: GraphModule) -> None:
     """AOTAutograd turns an update of a cache into a copy of all of it, and Inductor undoes that."""
     reinplace = _module("_inductor.fx_passes.reinplace").reinplace_inplaceable_ops
