@@ -179,6 +179,35 @@ def test_compiled_code_sees_the_gpu_and_its_autocast():
     assert report.activation_bytes == X.nbytes // 2
 
 
+@pytest.mark.parametrize(
+    "is_right",
+    [
+        lambda x: torch.cuda.get_device_capability(x.device) == (9, 0),
+        lambda x: torch.cuda.get_device_properties(x.device).multi_processor_count == 132,
+        lambda x: torch.cuda.current_device() == 0,
+        # Only a GPU has a histogram of integers, which mixtures of experts use to count tokens.
+        lambda x: torch.histc(x.int(), bins=4, min=0, max=3).dtype == torch.int32,
+    ],
+)
+def test_compiled_code_gets_the_gpus_answers_without_a_break(is_right):
+    class Asking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if is_right(x) else x * self.bias[0]
+
+    report = on_gpu(torch.compile(Asking(WIDTH, 4 * WIDTH), fullgraph=True), X)
+    assert (report.matmul.forward, figure(report, "compiled_graphs")) == (PRODUCT, 1)
+
+
+def test_compiled_code_may_wait_for_the_gpu():
+    class Waiting(nn.Linear):
+        def forward(self, x):
+            torch.cuda.synchronize()
+            return super().forward(x)
+
+    report = on_gpu(torch.compile(Waiting(WIDTH, 4 * WIDTH)), X)
+    assert (report.matmul.forward, report.host_syncs, report.uncounted) == (PRODUCT, 1, [])
+
+
 def test_autocast_around_compiled_blocks():
     def forward(model, x):
         with torch.autocast("cuda", torch.bfloat16):

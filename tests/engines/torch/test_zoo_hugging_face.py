@@ -188,6 +188,17 @@ def test_on_an_emulated_gpu(name):
     assert matmul(count.using(device="cuda")(model, **inputs)) == executed_matmul(model, **inputs)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_compiled_experts_on_a_named_gpu():
+    model, inputs = build("mixtral", num_hidden_layers=1).bfloat16(), ZOO["mixtral"][2]()
+    on_gpu = count.using(device="h100")
+    eager, compiled = (on_gpu(one, **inputs) for one in (model, torch.compile(model)))
+    torch._dynamo.reset()
+    assert (compiled.notes, compiled.graph_breaks) == ([], 0)
+    assert matmul(compiled) == matmul(eager)
+    assert compiled.launches < eager.launches
+
+
 def test_lora():
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
     model, inputs = peft.get_peft_model(build("llama"), config), text()

@@ -32,6 +32,7 @@ _eval_frame = _module("_dynamo.eval_frame")
 _symbolic = _module("_dynamo.symbolic_convert")
 _builder = _module("_dynamo.variables.builder")
 _types = _module("_dynamo.types")
+_GPU_RESULTS: dict[object, object] = {}
 
 # Frames
 
@@ -154,9 +155,7 @@ def configure(patches: Patches) -> None:
     patches.set(logging.getLogger("torch.__trace"), "disabled", True)
     config = _module("_functorch.config")
     wanted = {"check_custom_op_aliasing": False, "force_non_lazy_backward_lowering": True}
-    wanted["decompose_custom_triton_ops"] = (
-        False  # The count runs such an operator's kernels itself.
-    )
+    wanted["decompose_custom_triton_ops"] = False  # The count runs their kernels itself.
     patches.enter_context(config.patch({k: v for k, v in wanted.items() if hasattr(config, k)}))
 
 
@@ -310,6 +309,28 @@ def report_device(
 
     method = "var_getattr" if "var_getattr" in vars(variable) else "tp_getattro_impl"
     patches.wrap(variable, method, attribute)
+
+
+def infer_as_on_gpu(patches: Patches) -> None:
+    """Have PyTorch's shape functions accept and return what a GPU's kernels do.
+
+    The results go into a cache of our own, since they would be wrong for the user's CPU tensors.
+    """
+    patches.set(_module("_meta_registrations"), "device_hint", lambda tensor: "cuda")
+    patches.set(torch._subclasses.FakeTensorMode, "cache", _GPU_RESULTS)
+
+
+def fold_gpu_answers(patches: Patches, properties: type) -> None:
+    """Have Dynamo take these `properties` and the GPU's index for constants, with no guard.
+
+    A guard would ask again from PyTorch's own code, which is told that there is no GPU.
+    """
+    _dynamo.utils.common_constant_types.add(properties)
+    patches.callback(_dynamo.utils.common_constant_types.discard, properties)
+    functions, name = _module("_dynamo.variables.torch"), "constant_fold_functions_need_guards"
+    about_gpu = ("torch.cuda", "torch.accelerator")
+    guarded = [one for one in getattr(functions, name) if one.__module__ not in about_gpu]
+    patches.set(functions, name, guarded)
 
 
 def on_node(patches: Patches, around: Function) -> None:

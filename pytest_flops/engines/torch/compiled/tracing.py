@@ -18,6 +18,7 @@ from pytest_flops.engines.shared.patching import Function, Patches, wrapped
 from pytest_flops.engines.torch import activity
 from pytest_flops.engines.torch.abstract.weightless import Weightless
 from pytest_flops.engines.torch.compiled import compat
+from pytest_flops.engines.torch.cuda import runtime
 from pytest_flops.engines.torch.forms import CPU
 from pytest_flops.engines.torch.intercept import optimizers
 from pytest_flops.engines.torch.intercept.wiring import Wiring
@@ -84,6 +85,8 @@ class Tracing:
             if self._context.settings.device.type != "cuda":
                 compat.report_device(patches, torch.device("cuda", 0), _is_told_of_gpu)
                 compat.on_node(patches, _run_on_cpu)
+                compat.infer_as_on_gpu(patches)
+                compat.fold_gpu_answers(patches, runtime.Properties)
             for question in (getattr(torch, name) for name in _AUTOCAST_QUESTIONS):
                 if isinstance(question, types.FunctionType):
                     compat.treat_as_constant(question)

@@ -34,11 +34,14 @@ _LIMITS = {
 }
 
 
-def _properties(device: Device) -> object:
-    """The launchers of kernels choose their block sizes by these."""
+class Properties(types.SimpleNamespace):
+    """What `get_device_properties` returns. Kernels' launchers choose their block sizes by it."""
+
+
+def _properties(device: Device) -> Properties:
     threads, shared, cache = _LIMITS[device.capability]
     bus_width = 5120
-    return types.SimpleNamespace(
+    return Properties(
         name=device.kind,
         gcnArchName=device.kind,
         major=device.capability[0],
@@ -182,8 +185,7 @@ class Runtime:
             return None
         frame = gpu.caller()
         module = gpu.module_of(frame)
-        # Dynamo calls these functions for the code that it traces, and folds in their answers.
-        if not (gpu.is_told(frame) or module == "torch._dynamo.variables.torch"):
+        if not (gpu.is_told(frame) or _asks_for_compiled_code(module, frame.f_code.co_name)):
             return None
         if frame.f_code.co_name == "<module>" and not emulated.may_tell_import(module):
             return None
@@ -203,6 +205,14 @@ class Runtime:
 
     def _device_module(self, original: _Function, device: object = None) -> object:
         return torch.cuda if device is None and self._asked_gpu() else original(device)
+
+
+def _asks_for_compiled_code(module: str, function: str) -> bool:
+    """Dynamo folds in some answers while it traces, and makes graph nodes of other questions."""
+    return module == "torch._dynamo.variables.torch" or (module, function) in (
+        ("torch._dynamo.utils", "run_node"),
+        ("torch.fx.interpreter", "call_function"),
+    )
 
 
 def _ignore(original: _Function, /, *args: object, **kwargs: object) -> object:

@@ -11,6 +11,7 @@ from torch import fx
 from pytest_flops.common import nest
 from pytest_flops.engines.shared.patching import Function
 from pytest_flops.engines.torch.compiled.graphs import compat
+from pytest_flops.engines.torch.cuda import gpu
 from pytest_flops.engines.torch.forms import CPU, Form
 from pytest_flops.engines.torch.rules import shapes
 from pytest_flops.engines.torch.rules.operators import Operator
@@ -50,6 +51,11 @@ def _returning_first(operator: Function, /, *args: object, **kwargs: object) -> 
     return args[0]
 
 
+def _synchronize(*device: object) -> None:
+    if (emulated := gpu.current()) is not None:
+        emulated.synchronize()
+
+
 _SPELLINGS: dict[str, Function] = {
     "prims.convert_element_type.default": lambda x, dtype: _aten._to_copy.default(x, dtype=dtype),
     "prims.device_put.default": lambda x, *device: _aten.clone.default(x),
@@ -57,6 +63,8 @@ _SPELLINGS: dict[str, Function] = {
     "prims.fma.default": lambda a, b, c: _aten.add.Tensor(a * b, c),
     "aten.scatter.value": _scatter_number,
     "prims.rev.default": _aten.flip.default,
+    "streams.synchronize_device": _synchronize,
+    "streams.synchronize_device.default": _synchronize,
     "run_and_save_rng_state": _with_saved_seed,
     "run_with_rng_state": lambda state, operator, *args, **kwargs: operator(*args, **kwargs),
 }
