@@ -208,6 +208,18 @@ def test_compiled_code_may_wait_for_the_gpu():
     assert (report.matmul.forward, report.host_syncs, report.uncounted) == (PRODUCT, 1, [])
 
 
+def test_a_pointwise_scan_that_only_a_gpu_can_run_is_no_break():
+    from torch._higher_order_ops import associative_scan
+
+    class Scanning(nn.Linear):
+        def forward(self, x):
+            return associative_scan(lambda a, b: a + b, super().forward(x), 0)
+
+    compiled = torch.compile(Scanning(WIDTH, 4 * WIDTH), fullgraph=True)
+    report = on_gpu.using(backward=False)(compiled, X)
+    assert (report.matmul.forward, report.uncounted, report.notes) == (PRODUCT, [], [])
+
+
 def test_autocast_around_compiled_blocks():
     def forward(model, x):
         with torch.autocast("cuda", torch.bfloat16):

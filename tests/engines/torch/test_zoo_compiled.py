@@ -8,7 +8,7 @@ from tests.engines.torch.saved_by_partitioner import really_saved
 
 pytestmark = pytest.mark.slow
 
-HUGGING_FACE = "gpt2 gpt_neox bloom falcon llama qwen3 gemma2 mistral"
+HUGGING_FACE = "gpt2 gpt_neox bloom falcon llama qwen3 gemma2 mistral bert t5 swin whisper mamba"
 TIMM = "vit_tiny_patch16_224"
 
 

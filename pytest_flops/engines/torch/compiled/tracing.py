@@ -28,6 +28,9 @@ _TRITON_FOLDER = os.path.join(os.sep, "triton", "runtime", "")
 # The stand-ins for flash-attn only call a custom operator, as the real package does.
 _TRACEABLE = tuple(os.path.join("kernels", name) for name in ("stand_ins.py", "flash_interface.py"))
 _AUTOCAST_QUESTIONS = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
+# PyTorch's own code knows the GPU as the CPU, except where it casts for CUDA's autocast, and where
+# it would refuse a scan that only a GPU can run.
+_TOLD = ("torch.amp.", "torch._higher_order_ops.associative_scan")
 # The compiled model needs these patches too, since they make up for the missing GPU.
 _KEPT = (
     *_AUTOCAST_QUESTIONS,
@@ -126,9 +129,8 @@ def _is_ours(item: object) -> bool:
 
 
 def _is_told_of_gpu(variables: Mapping[str, object]) -> bool:
-    """PyTorch's own code knows the GPU as the CPU, except where it casts for CUDA's autocast."""
     module = str(variables.get("__name__"))
-    return module.partition(".")[0] != "torch" or module.startswith("torch.amp.")
+    return module.partition(".")[0] != "torch" or module.startswith(_TOLD)
 
 
 def _run_on_cpu(

@@ -29,6 +29,7 @@ _TOLD = (
     "torch.autograd.graph",
     "torch.nn.modules.module",
     "torch.nn.attention.bias",
+    "torch._higher_order_ops.associative_scan",
 )
 # A call passes through these modules on its way to a patch. The rest of our code is a caller.
 _PATCHES = frozenset(
