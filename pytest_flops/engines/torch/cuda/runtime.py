@@ -106,7 +106,7 @@ _EITHER_API = {
     "current_stream": _about_gpu(lambda emulated: streams.current()),
     "set_stream": lambda emulated, stream: streams.select(stream),
 }
-_ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
+_ANSWERS: dict[object, dict[str, _Answer]] = {
     torch.cuda: {
         **_EITHER_API,
         **_always(True, "is_initialized is_bf16_supported is_tf32_supported"),
@@ -127,6 +127,7 @@ _ANSWERS: dict[types.ModuleType, dict[str, _Answer]] = {
         "initial_seed": _about_gpu(lambda emulated: torch.initial_seed()),
         **dict.fromkeys(("graph_pool_handle", "make_graphed_callables"), _refuse_graph),
     },
+    torch.cuda.CUDAGraph: {"__new__": _refuse_graph},
     torch.cuda.memory: _always(None, "_record_memory_history _dump_snapshot"),
     torch.cuda.profiler: _always(None, "start stop"),
     torch.cuda.nccl: _always(_NCCL_VERSION, "version"),
@@ -162,10 +163,10 @@ class Runtime:
 
     def install(self, patches: Patches) -> None:
         patches.callback(self._clear_caches)
-        for module, answers in _ANSWERS.items():
+        for owner, answers in _ANSWERS.items():
             for name, answer in answers.items():
                 # Swapping the code also reaches a function that was imported by name.
-                if (function := getattr(module, name, None)) is not None:
+                if (function := getattr(owner, name, None)) is not None:
                     patches.intercept(function, functools.partial(self._answer, answer))
         for owner, names in _IGNORED.items():
             for name in names.split():
@@ -174,8 +175,6 @@ class Runtime:
         for real, stand_in in streams.STAND_INS.items():
             make = functools.partial(self._answer, stand_in.make, real.__new__)
             patches.set(real, "__new__", staticmethod(make))
-        refuse = functools.partial(self._answer, _refuse_graph, torch.cuda.CUDAGraph.__new__)
-        patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(refuse))
         patches.set(torch, "Generator", _AnyGenerator)
 
     def _asked_gpu(self) -> gpu.Gpu | None:
