@@ -56,6 +56,11 @@ def _synchronize(*device: object) -> None:
         emulated.synchronize()
 
 
+class _Subgraph(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> object:
+        return implementation(target)(*args, **kwargs)
+
+
 _SPELLINGS: dict[str, Function] = {
     "prims.convert_element_type.default": lambda x, dtype: _aten._to_copy.default(x, dtype=dtype),
     "prims.device_put.default": lambda x, *device: _aten.clone.default(x),
@@ -65,6 +70,8 @@ _SPELLINGS: dict[str, Function] = {
     "prims.rev.default": _aten.flip.default,
     "streams.synchronize_device": _synchronize,
     "streams.synchronize_device.default": _synchronize,
+    # From PyTorch 2.14 on, a wait is in a subgraph, which holds it in its place.
+    "control_deps": lambda earlier, subgraph, *args: _Subgraph(subgraph).run(*args),
     "run_and_save_rng_state": _with_saved_seed,
     "run_with_rng_state": lambda state, operator, *args, **kwargs: operator(*args, **kwargs),
 }
