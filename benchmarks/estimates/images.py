@@ -28,7 +28,7 @@ class Table(NamedTuple):
         return "nhwc" if "nhwc" in self.file else "nchw"
 
 
-_MOST_CALLS_TO_COMPILE = 900
+_MOST_CALLS_TO_COMPILE = 425
 TRAINING = "train-amp-nchw-pt112-cu113-rtx3090"
 TABLES = (
     Table("eager inference", "infer-amp-nchw-pt291-cu128-4090", "rtx4090", 3),
