@@ -204,10 +204,12 @@ def test_compiled_code_may_wait_for_the_gpu():
             torch.cuda.synchronize()
             return super().forward(x)
 
-    report = on_gpu(torch.compile(Waiting(WIDTH, 4 * WIDTH)), X)
+    model = torch.compile(Waiting(WIDTH, 4 * WIDTH))
+    report = on_gpu(lambda x: (model(x), model(x)), X)
     # A PyTorch that has no operator for the wait, such as 2.7, leaves it out of the graph.
-    waits = 1 if hasattr(torch.ops.streams, "synchronize_device") else 0
-    assert (report.matmul.forward, report.host_syncs, report.uncounted) == (PRODUCT, waits, [])
+    waits = 2 if hasattr(torch.ops.streams, "synchronize_device") else 0
+    assert (report.matmul.forward, report.host_syncs, report.uncounted) == (2 * PRODUCT, waits, [])
+    assert "recompiles" not in said(report)
 
 
 def test_a_pointwise_scan_that_only_a_gpu_can_run_is_no_break():

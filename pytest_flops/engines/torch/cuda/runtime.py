@@ -135,7 +135,6 @@ _ANSWERS: dict[object, dict[str, _Answer]] = {
     torch.accelerator: {
         **_EITHER_API,
         **_always(torch.device("cuda"), "current_accelerator"),
-        **_always(0, "current_device_index"),
         **_always(None, "set_device_index"),
     },
     torch.backends.cuda: {
@@ -171,6 +170,7 @@ class Runtime:
         for owner, names in _IGNORED.items():
             for name in names.split():
                 patches.wrap(owner, name, _ignore)
+        patches.intercept(torch.accelerator.current_device_index, _device_index)
         patches.wrap(torch, "get_device_module", self._device_module)
         for real, stand_in in streams.STAND_INS.items():
             make = functools.partial(self._answer, stand_in.make, real.__new__)
@@ -216,6 +216,11 @@ def _asks_for_compiled_code(module: str, function: str) -> bool:
 
 def _ignore(original: _Function, /, *args: object, **kwargs: object) -> object:
     return None if gpu.current() else original(*args, **kwargs)
+
+
+def _device_index(original: _Function) -> object:
+    """Every caller gets the index, since Dynamo's guards ask for it and the true call raises."""
+    return 0 if gpu.current() else original()
 
 
 _Generator = torch.Generator
