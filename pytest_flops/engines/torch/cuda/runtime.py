@@ -155,7 +155,7 @@ _IGNORED: dict[object, str] = {
 
 
 class Runtime:
-    """PyTorch's own code still gets the true answers, since it would act on them."""
+    """PyTorch's own code is still told that there is no GPU, since it would try to use one."""
 
     def __init__(self) -> None:
         self._caches: set[Callable[[], object]] = set()
@@ -219,7 +219,10 @@ def _ignore(original: _Function, /, *args: object, **kwargs: object) -> object:
 
 
 def _device_index(original: _Function) -> object:
-    """Every caller gets the index, since Dynamo's guards ask for it and the true call raises."""
+    """Even PyTorch's own code gets the emulated GPU's index.
+
+    Dynamo's guards ask for it, and on a machine without a GPU the true call raises an error.
+    """
     return 0 if gpu.current() else original()
 
 
